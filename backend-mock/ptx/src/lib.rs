@@ -1,0 +1,1 @@
+//! The PTX interpreter behind symgpu's mock.

@@ -1,0 +1,1 @@
+//! A simulated multi-GPU machine that finds races and deadlocks.

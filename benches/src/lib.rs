@@ -1,0 +1,1 @@
+//! Benchmarks and size sweeps for symgpu.

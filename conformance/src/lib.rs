@@ -1,0 +1,1 @@
+//! The contract of symgpu's backends, as tests.

@@ -1,0 +1,1 @@
+//! A stand-in for the CUDA and HIP drivers, for tests.

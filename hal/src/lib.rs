@@ -1,0 +1,1 @@
+//! The backend traits of symgpu, and the safe API above them.

@@ -1,0 +1,1 @@
+//! The device header and the collectives of symgpu.

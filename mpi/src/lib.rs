@@ -1,0 +1,1 @@
+//! Teams and a network engine for symgpu over MPI.

@@ -1,0 +1,1 @@
+//! Multi-GPU code in safe Rust.
