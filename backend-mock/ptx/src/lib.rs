@@ -1,1 +1,34 @@
-//! The PTX interpreter behind symgpu's mock.
+//! A PTX parser and interpreter: the processor of symgpu's mock GPU.
+//!
+//! The crate knows nothing of devices, streams or time. The machine around it owns global memory and
+//! the schedule:
+//!
+//! 1. [`Module::parse`] finds the kernels and variables of a PTX text without reading function bodies.
+//! 2. [`Module::kernel`] decodes one kernel, once.
+//! 3. [`Launch::new`] checks a launch, and [`Launch::block`] makes each of its blocks.
+//! 4. [`Block::run`] runs one warp for a budget of instructions. Every global access goes to the
+//!    machine's [`Hook`], and the [`WarpState`] says when the warp is worth running again.
+#![forbid(unsafe_code)]
+
+mod atomic;
+mod block;
+mod error;
+mod hook;
+mod kernel;
+mod launch;
+mod module;
+
+pub use atomic::{Atomic, Reduction};
+pub use block::{Block, Progress, WarpState, Watch};
+pub use error::{Error, ErrorKind, Fault, FaultKind};
+pub use hook::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site};
+pub use kernel::{Kernel, Parameter};
+pub use launch::{Launch, LaunchConfig};
+pub use module::{Module, SourceLocation, Variable};
+
+/// Threads in a warp. Thread `t` of a block (x fastest) is lane `t % 32` of warp `t / 32`.
+pub const WARP_SIZE: usize = 32;
+
+/// Global addresses must lie below this. Shared, local and parameter memory have their generic
+/// addresses above it.
+pub const GLOBAL_ADDRESS_LIMIT: u64 = 0x7fff_ff00_0000_0000;

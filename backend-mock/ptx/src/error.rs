@@ -1,0 +1,96 @@
+//! What goes wrong before a kernel runs, and while it runs.
+
+use std::fmt;
+
+/// Why a text, a kernel or a launch was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input is a cubin or another binary.
+    NotPtx,
+    /// The text is not valid PTX.
+    Malformed,
+    /// The interpreter does not have an instruction or a directive.
+    Unsupported,
+    /// The input is past a stated limit.
+    Limit,
+    /// The module has no kernel of that name.
+    NotFound,
+    /// A launch's shape or parameters do not fit the kernel.
+    InvalidLaunch,
+}
+
+/// A refused text, kernel or launch.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Error {
+    kind: ErrorKind,
+    line: Option<u32>,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, line: None, message: message.into() }
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The line of the PTX text, from 1, if the cause has one.
+    pub fn line(&self) -> Option<u32> {
+        self.line
+    }
+
+    /// The description without the line.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            Some(line) => write!(f, "PTX line {line}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+/// Why a thread stopped its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// The [`Hook`](crate::Hook) refused an access.
+    Denied,
+    /// An access outside shared, local or parameter memory.
+    OutOfBounds,
+    /// An address that is not a multiple of the access's size.
+    Misaligned,
+    /// `trap` or `brkpt`.
+    Trap,
+    /// A failed `assert`.
+    Assert,
+    /// Calls nested past the limit of depth or of local memory.
+    StackOverflow,
+    /// An instruction used in a way that PTX leaves undefined, such as a shuffle by a lane outside its mask.
+    IllegalInstruction,
+}
+
+/// A thread's fault. Its block cannot go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("PTX line {line}, block {block:?}, thread {thread:?}: {message}")]
+#[non_exhaustive]
+pub struct Fault {
+    /// The cause.
+    pub kind: FaultKind,
+    /// The line of the PTX text, from 1.
+    pub line: u32,
+    /// `blockIdx`.
+    pub block: [u32; 3],
+    /// `threadIdx`.
+    pub thread: [u32; 3],
+    /// The description without the place.
+    pub message: String,
+}

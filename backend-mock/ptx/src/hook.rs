@@ -1,0 +1,151 @@
+//! The interface through which a running warp reaches the machine.
+
+use crate::{Atomic, Reduction, WARP_SIZE};
+
+/// One value for each lane: the accessed bytes, little-endian, in the low bits.
+pub type LaneData = [u128; WARP_SIZE];
+
+/// A set of lanes of one warp, bit `i` for lane `i`. Iterates in ascending order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Lanes(pub u32);
+
+impl Iterator for Lanes {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        if self.0 == 0 {
+            return None;
+        }
+        let lane = self.0.trailing_zeros();
+        self.0 &= self.0 - 1;
+        Some(lane as usize)
+    }
+}
+
+/// Who executes an instruction, and where it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    /// The warp's index in its block.
+    pub warp: u32,
+    /// The lanes that take part; never empty.
+    pub lanes: Lanes,
+    /// The line in the PTX text, from 1.
+    pub line: u32,
+}
+
+/// The memory ordering of an access or a fence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ordering {
+    /// An ordinary access, which may not race.
+    Weak,
+    /// `.volatile`, which PTX treats as relaxed at system scope.
+    Volatile,
+    /// `.relaxed`, the default of atomics.
+    Relaxed,
+    /// `.acquire`.
+    Acquire,
+    /// `.release`.
+    Release,
+    /// `.acq_rel`.
+    AcqRel,
+    /// `fence.sc` and `membar`; never on an access.
+    SeqCst,
+}
+
+/// The threads with which an access or a fence can synchronise. A cluster is one block here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Scope {
+    /// The same block.
+    Cta,
+    /// The same device.
+    Gpu,
+    /// All devices and the host.
+    Sys,
+}
+
+/// What an access does with memory and with its [`LaneData`].
+#[derive(Clone, Copy, Debug)]
+pub enum AccessKind<'a> {
+    /// Set `data[lane]` to the bytes in memory, zero-extended.
+    Load,
+    /// Write the low bytes of `data[lane]`.
+    Store,
+    /// `atom`: lane after lane, replace `old` by [`Atomic::apply`] and set `data[lane]` to `old`.
+    /// At most 8 bytes.
+    Atomic(Atomic<'a>),
+    /// `red`: as `Atomic`, but `data` is ignored. It does not count as a read for acquiring.
+    Reduce(Atomic<'a>),
+    /// `multimem.ld_reduce`: set `data[lane]` to [`Reduction::fold`] of every member's bytes.
+    MultimemLoad(Reduction),
+    /// `multimem.st`: a `Store` to every member.
+    MultimemStore,
+    /// `multimem.red`: a `Reduce` on every member. At most 8 bytes.
+    MultimemReduce(Atomic<'a>),
+}
+
+/// One memory instruction of one warp.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Access<'a> {
+    /// Who makes it.
+    pub site: Site,
+    /// What it does.
+    pub kind: AccessKind<'a>,
+    /// Each lane's address, a multiple of `size`. Those of other lanes than `site.lanes` mean nothing.
+    pub addresses: &'a [u64; WARP_SIZE],
+    /// Bytes for each lane: 1, 2, 4, 8 or 16.
+    pub size: u32,
+    /// Bytes of one element of a vector access, otherwise `size`. PTX makes only elements indivisible.
+    pub element_size: u32,
+    /// Its ordering.
+    pub ordering: Ordering,
+    /// Its scope: `Sys` if volatile, and `Cta`, without meaning, if weak.
+    pub scope: Scope,
+}
+
+/// The machine's refusal of an access. The block stops with a [`Fault`](crate::Fault).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denied {
+    /// The lane at fault.
+    pub lane: usize,
+    /// What was wrong with its access.
+    pub message: String,
+}
+
+/// The machine, as the warp being run sees it. The machine knows which block it is running.
+pub trait Hook {
+    /// Carries out an access to global or constant memory, as [`AccessKind`] describes.
+    fn global(&mut self, access: &Access<'_>, data: &mut LaneData) -> Result<(), Denied>;
+
+    /// The time in nanoseconds, for `%globaltimer`, `%clock` and `%clock64`.
+    fn clock(&mut self) -> u64;
+
+    /// Whether to call [`shared`](Self::shared). Asked once in each [`Block::run`](crate::Block::run).
+    fn observes_shared(&self) -> bool {
+        false
+    }
+
+    /// Observes an access to shared memory, which the block then carries out itself. Addresses are
+    /// offsets, in bounds of [`Launch::shared_bytes`](crate::Launch::shared_bytes).
+    fn shared(&mut self, _access: &Access<'_>) -> Result<(), Denied> {
+        Ok(())
+    }
+
+    /// Observes `fence` or `membar`. Proxy fences are not reported.
+    fn fence(&mut self, _site: Site, _ordering: Ordering, _scope: Scope) {}
+
+    /// Observes lanes arriving at the block's barrier number `barrier` (0 to 15).
+    fn barrier_arrive(&mut self, _site: Site, _barrier: u32) {}
+
+    /// Observes a barrier completing. `released[warp]` are the lanes that waited, and are now ordered after
+    /// all arrivals since it last completed. Lanes that used `bar.arrive` or have exited are not among them.
+    fn barrier_complete(&mut self, _barrier: u32, _released: &[Lanes]) {}
+
+    /// Observes `bar.warp.sync` (`__syncwarp`) completing among `site.lanes`. Shuffles and votes order
+    /// no memory and are not reported.
+    fn warp_sync(&mut self, _site: Site) {}
+
+    /// Takes the text of one thread's `printf`. A failed `assert` is a [`Fault`](crate::Fault).
+    fn print(&mut self, _text: &str) {}
+}
