@@ -1,1 +1,6 @@
 //! The backend traits of symgpu, and the safe API above them.
+
+mod error;
+pub mod raw;
+
+pub use error::{Error, ErrorKind, Result};

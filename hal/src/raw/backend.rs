@@ -1,0 +1,60 @@
+//! The trait that ties the others together.
+
+use std::any::Any;
+
+use super::{
+    DeviceInfo, DmaQueues, Events, Graphs, Heaps, Host, Inspector, Matmul, Memory, Modules, Multicast,
+    Network, Ordinal, Streams, SystemHost,
+};
+use crate::Result;
+
+/// A driver and its devices. [`Platform::new`](crate::Platform::new) puts the safe API on top.
+///
+/// [`Memory`], [`Streams`] and [`Events`] have required methods. The other traits may be left empty.
+///
+/// # Safety
+///
+/// The safe layer frees memory and hands out slices on this backend's word, so each trait must keep the
+/// contract that it documents.
+pub unsafe trait Backend:
+    Memory
+    + Streams
+    + Events
+    + Modules
+    + Graphs
+    + Heaps
+    + Multicast
+    + DmaQueues
+    + Matmul
+    + Network
+    + Any
+    + Send
+    + Sync
+{
+    /// A short lower-case name, such as `mock`.
+    fn name(&self) -> &str;
+
+    /// The driver's version, in words.
+    fn version(&self) -> String;
+
+    /// How many devices are visible. It never changes.
+    fn device_count(&self) -> usize;
+
+    /// Describes a device.
+    fn device_info(&self, device: Ordinal) -> Result<DeviceInfo>;
+
+    /// Whether kernels on `device` can load, store and use atomics in segments of `peer`.
+    fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
+        Ok(device == peer)
+    }
+
+    /// The clock, the threads and the blocking that the safe layer uses. A simulator replaces them.
+    fn host(&self) -> &dyn Host {
+        &SystemHost
+    }
+
+    /// Hooks for a backend that checks programs. The answer never changes.
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        None
+    }
+}

@@ -1,0 +1,139 @@
+//! The clock, the threads and the blocking that the safe layer runs on.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::{Error, ErrorKind, Result};
+
+/// What a thread is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It runs the user's code for this rank.
+    Rank(usize),
+    /// It is one of the library's own, with this name, and works for whoever started it.
+    Service(&'static str),
+}
+
+/// Why a thread blocks, which tells a simulator what its deadline means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitKind {
+    /// It needs the condition. Reaching the deadline is a failure, and a sign of a deadlock.
+    Needed,
+    /// It has nothing to do. The deadline, if any, is a timer.
+    Idle,
+}
+
+/// One call of [`Host::wait`].
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Wait<'a> {
+    /// What is awaited, to follow the words "waits for".
+    pub what: &'a (dyn fmt::Display + Sync),
+    /// Why.
+    pub kind: WaitKind,
+    /// When to give up, on [`Host::now`]'s clock.
+    pub deadline: Option<Duration>,
+    /// How long to poll before the first sleep.
+    pub spin: Duration,
+    /// The longest sleep between two polls.
+    pub nap: Duration,
+}
+
+impl<'a> Wait<'a> {
+    /// A wait for something that the caller needs by `deadline`.
+    pub fn needed(what: &'a (dyn fmt::Display + Sync), deadline: Duration) -> Self {
+        let (spin, nap) = (Duration::from_millis(2), Duration::from_micros(500));
+        Self { what, kind: WaitKind::Needed, deadline: Some(deadline), spin, nap }
+    }
+
+    /// A wait for work, which looks at least every `nap`.
+    pub fn idle(what: &'a (dyn fmt::Display + Sync), nap: Duration) -> Self {
+        Self { what, kind: WaitKind::Idle, deadline: None, spin: Duration::ZERO, nap }
+    }
+
+    /// Sets the deadline.
+    #[must_use]
+    pub fn until(mut self, deadline: Duration) -> Self {
+        self.deadline = Some(deadline);
+        self
+    }
+
+    /// Sets how long to poll before the first sleep.
+    #[must_use]
+    pub fn spinning(mut self, spin: Duration) -> Self {
+        self.spin = spin;
+        self
+    }
+}
+
+/// Time, threads and blocking.
+///
+/// A simulator may run one thread at a time. It switches threads only inside [`wait`](Self::wait) and
+/// [`Inspector::enter`](super::Inspector::enter), and no lock is held across either.
+pub trait Host: Send + Sync {
+    /// The time since some fixed moment. It never goes back.
+    fn now(&self) -> Duration;
+
+    /// Starts a thread. Nobody joins it.
+    fn spawn(&self, role: Role, body: Box<dyn FnOnce() + Send>) -> Result<()>;
+
+    /// Blocks until `ready` returns `true`, or returns `false` at the deadline.
+    ///
+    /// `ready` is called at least once, and again whenever its answer may have changed, possibly on another
+    /// thread. It may call the backend. It does not block, and it does not depend on the clock.
+    fn wait(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool;
+}
+
+/// The real clock and the operating system's threads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SystemHost;
+
+impl Host for SystemHost {
+    fn now(&self) -> Duration {
+        static START: OnceLock<Instant> = OnceLock::new();
+        START.get_or_init(Instant::now).elapsed()
+    }
+
+    fn spawn(&self, role: Role, body: Box<dyn FnOnce() + Send>) -> Result<()> {
+        let name = match role {
+            Role::Rank(rank) => format!("rank {rank}"),
+            Role::Service(name) => format!("symgpu {name}"),
+        };
+        match thread::Builder::new().name(name.clone()).spawn(body) {
+            Ok(_) => Ok(()),
+            Err(error) => {
+                Err(Error::new(ErrorKind::System, format!("cannot start thread '{name}': {error}")))
+            }
+        }
+    }
+
+    fn wait(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool {
+        if ready() {
+            return true;
+        }
+        let start = self.now();
+        loop {
+            let now = self.now();
+            let waited = now - start;
+            if waited >= wait.spin {
+                // Sleeping for a share of the time so far bounds the delay that polling adds.
+                let left = wait.deadline.map_or(wait.nap, |deadline| deadline.saturating_sub(now));
+                thread::sleep((waited / 16).min(wait.nap).min(left));
+            } else if waited > Duration::from_micros(20) {
+                thread::yield_now();
+            } else {
+                std::hint::spin_loop();
+            }
+            if ready() {
+                return true;
+            }
+            if wait.deadline.is_some_and(|deadline| now >= deadline) {
+                return false;
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Wrapping a backend to change a few of its calls.
