@@ -1,1 +1,17 @@
 //! The device header and the collectives of symgpu.
+
+mod copies;
+mod dma;
+mod embedded;
+mod multicast;
+mod one_sided;
+
+#[allow(unused_imports)]
+pub use copies::*;
+#[allow(unused_imports)]
+pub use dma::*;
+pub use embedded::*;
+#[allow(unused_imports)]
+pub use multicast::*;
+#[allow(unused_imports)]
+pub use one_sided::*;

@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Compiles CUDA sources to the PTX that is committed beside them.
+
+With no argument, kernels/device/*.cu become kernels/ptx/*.ptx. Given other folders or .cu files, each
+NAME.cu becomes NAME.ptx in its own folder. The target is sm_70, or sm_90 where NAME contains "multimem".
+
+It needs NVRTC 12.4 and no GPU: pip install nvidia-cuda-nvrtc-cu12==12.4.127, or name the library in
+SYMGPU_NVRTC. The version is pinned so that the output is reproducible and older drivers load it.
+"""
+
+import argparse
+import ctypes
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+CRATE = Path(__file__).resolve().parent
+NVRTC_VERSION = (12, 4)
+
+
+class GenerateError(Exception):
+    """A failure to report without a traceback."""
+
+
+class Nvrtc:
+    """The pinned compiler."""
+
+    def __init__(self) -> None:
+        wheels = (Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for folder in sys.path)
+        path = os.environ.get("SYMGPU_NVRTC") or next((str(w) for w in wheels if w.exists()), "libnvrtc.so.12")
+        advice = "pip install nvidia-cuda-nvrtc-cu12==12.4.127, or set SYMGPU_NVRTC"
+        try:
+            # NVRTC opens its built-ins by name, and a wheel's folder is not on the loader's path.
+            for builtins in Path(path).parent.glob("libnvrtc-builtins.so.12.4"):
+                ctypes.CDLL(str(builtins.resolve()))
+            self.library = ctypes.CDLL(path)
+        except OSError as error:
+            raise GenerateError(f"cannot load NVRTC ({error}): {advice}") from error
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self.library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        if (major.value, minor.value) != NVRTC_VERSION:
+            raise GenerateError(f"{path} is NVRTC {major.value}.{minor.value}: {advice}")
+
+    def compile(self, source: Path, *, to_cubin: bool) -> str:
+        """Returns the PTX. Only assembling it to a cubin shows that the target has every instruction."""
+        target = 90 if "multimem" in source.stem else 70
+        options = [
+            f"--gpu-architecture={'sm' if to_cubin else 'compute'}_{target}",
+            "--std=c++17",
+            f"-I{CRATE / 'include'}",
+            f"-I{source.parent}",
+        ]
+        program = ctypes.c_void_p()
+        self.library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+        try:
+            array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+            failed = self.library.nvrtcCompileProgram(program, len(options), array)
+            log = self._text(program, "ProgramLog").strip()
+            if failed or "warning" in log:
+                raise GenerateError(f"{source} does not compile cleanly:\n{log}")
+            return without_unused_constants(self._text(program, "PTX")).rstrip() + "\n"
+        finally:
+            self.library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _text(self, program: ctypes.c_void_p, part: str) -> str:
+        size = ctypes.c_size_t()
+        self.library[f"nvrtcGet{part}Size"](program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value + 1)
+        self.library[f"nvrtcGet{part}"](program, text)
+        return text.value.decode()
+
+
+def without_unused_constants(ptx: str) -> str:
+    """NVRTC gives every constexpr a variable, for which each load of the module would allocate memory."""
+    constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.* = .*;\n", re.MULTILINE)
+    return constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
+
+
+def output_of(source: Path) -> Path:
+    """Where the PTX of a source file belongs."""
+    folder = CRATE / "ptx" if source.parent == CRATE / "device" else source.parent
+    return folder / f"{source.stem}.ptx"
+
+
+def process(nvrtc: Nvrtc, source: Path, *, check: bool) -> str | None:
+    """Writes or checks one file's PTX, and returns what is wrong with it."""
+    try:
+        ptx = nvrtc.compile(source, to_cubin=check)
+    except (GenerateError, OSError) as error:
+        return str(error)
+    output = output_of(source)
+    if output.exists() and output.read_text() == ptx:
+        return None
+    if check:
+        return f"{output} is out of date: run kernels/generate.py {source}"
+    output.write_text(ptx)
+    print(f"wrote {output} ({len(ptx)} bytes)")
+    return None
+
+
+def main() -> int:
+    """Runs the command line."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="*", type=Path, default=[CRATE / "device"], help="folders or .cu files")
+    parser.add_argument("--check", action="store_true", help="write nothing; fail on a difference; compile to a cubin")
+    arguments = parser.parse_args()
+    paths = [path.resolve() for path in arguments.paths]
+    sources = [source for path in paths for source in (sorted(path.glob("*.cu")) if path.is_dir() else [path])]
+    try:
+        nvrtc = Nvrtc()
+    except GenerateError as error:
+        print(error, file=sys.stderr)
+        return 1
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        problems = [p for p in pool.map(lambda source: process(nvrtc, source, check=arguments.check), sources) if p]
+    for ptx in sorted((CRATE / "ptx").glob("*.ptx")):
+        if not (CRATE / "device" / f"{ptx.stem}.cu").exists():
+            problems.append(f"{ptx} has no source: delete it")
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,2 @@
+// Copies within a device.
+#pragma once

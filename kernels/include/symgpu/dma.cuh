@@ -1,0 +1,2 @@
+// Puts through DMA queues.
+#pragma once

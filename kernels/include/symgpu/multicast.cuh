@@ -1,0 +1,2 @@
+// Loads, stores and reductions on multicast buffers.
+#pragma once

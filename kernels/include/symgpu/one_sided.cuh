@@ -1,0 +1,2 @@
+// Puts, gets and remote atomics.
+#pragma once

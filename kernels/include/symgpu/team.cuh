@@ -1,0 +1,107 @@
+// The handles that the host passes to kernels, and how a kernel fails its team.
+//
+// The host mirrors `Symmetric`, `Team` and the status word bit for bit.
+#pragma once
+
+#include "symgpu/memory.cuh"
+
+namespace symgpu {
+
+constexpr u32 MAX_RANKS = 64;
+constexpr u32 NO_PEER = 0xff;
+
+// A place in a symmetric heap. 16 bytes, passed by value.
+template <class T>
+struct Symmetric {
+  // This rank's copy.
+  T* local;
+  // The segment's row of the heap's table, in device memory, written once before any kernel gets it. For each
+  // rank: where this rank maps that rank's segment, minus where it maps its own, modulo 2^64.
+  const u64* distances;
+
+  // The copy of `rank`, which must be in the team.
+  SYMGPU_FN T* peer(u32 rank) const { return reinterpret_cast<T*>(reinterpret_cast<u64>(local) + distances[rank]); }
+
+  SYMGPU_FN Symmetric operator+(u64 elements) const { return {local + elements, distances}; }
+
+  template <class U>
+  SYMGPU_FN Symmetric<U> cast() const {
+    return {reinterpret_cast<U*>(local), distances};
+  }
+};
+
+// Why a team failed: bits 0 to 7 of its status word.
+enum class Cause : u8 {
+  // A wait passed its deadline.
+  Timeout = 1,
+  // The host failed the team and holds the reason: an abort, or a lost peer.
+  Host = 2,
+  // The peer made another collective call, or passed other arguments.
+  Mismatch = 3,
+  // The detail is a rank outside the team.
+  BadPeer = 4,
+  // The detail is a channel that the queue table lacks.
+  BadChannel = 5,
+  // A count, a range or an index (the detail) is out of bounds.
+  OutOfRange = 6,
+};
+
+// `Team::state` holds GRID_WORDS words for barriers across a grid, then a word for each slot and rank.
+constexpr u32 GRID_WORDS = 32;
+constexpr u32 BARRIER_SLOTS = 256;
+
+// A rank's view of its team. 40 bytes, passed by value.
+struct Team {
+  u32 rank;
+  u32 size;
+  // How long one wait may take.
+  u64 timeout_ns;
+  // A word of pinned memory, zero until the team fails. Then it holds the cause in bits 0 to 7, the rank that
+  // noticed in 8 to 15, the peer at fault or NO_PEER in 16 to 23, and a detail in 32 to 63. All ranks share
+  // the one word, so none can finish on a failed rank's data and miss the failure.
+  u64* status;
+  // GRID_WORDS + BARRIER_SLOTS * size words, zero at the start.
+  Symmetric<u64> state;
+
+  // This read crosses the bus to the host: keep it off fast paths.
+  SYMGPU_FN bool failed() const { return load_relaxed(status) != 0; }
+
+  // Fails the team, unless it has failed already. The kernel should then return.
+  SYMGPU_FN void fail(Cause cause, u32 peer = NO_PEER, u32 detail = 0) const {
+    // PCIe may lack atomics. Two failures at the same moment race, and either is a true first.
+    if (!failed()) store_relaxed(status, u64(detail) << 32 | (peer & 0xff) << 16 | rank << 8 | u32(cause));
+    fence();
+  }
+
+  // Whether `peer` is a rank of the team. If not, the team fails.
+  SYMGPU_FN bool check_peer(u32 peer) const {
+    if (peer >= size) fail(Cause::BadPeer, NO_PEER, peer);
+    return peer < size;
+  }
+};
+
+static_assert(sizeof(Symmetric<u8>) == 16 && sizeof(Team) == 40, "the host mirrors these layouts");
+
+// Bounds a polling loop: `for (Deadline deadline; !ready();) if (deadline.expired(team)) return false;`
+class Deadline {
+ public:
+  // Whether to give up, because the team has failed or because the wait for `peer` just timed out.
+  SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER) {
+    if (++polls % POLLS_PER_CHECK != 0) return false;
+    if (team.failed()) return true;
+    u64 now = now_ns();
+    if (start == 0) start = now;
+    // A clock that was set back makes the difference negative.
+    if (i64(now - start) < 0 || now - start < team.timeout_ns) return false;
+    team.fail(Cause::Timeout, peer);
+    return true;
+  }
+
+ private:
+  // About 100 microseconds of polling, so that a healthy wait reads neither the clock nor host memory.
+  static constexpr u32 POLLS_PER_CHECK = 256;
+  u32 polls = 0;
+  u64 start = 0;
+};
+
+}  // namespace symgpu

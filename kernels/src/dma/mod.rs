@@ -1,0 +1,1 @@
+//! Puts through DMA queues.

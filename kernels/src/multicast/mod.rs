@@ -1,0 +1,1 @@
+//! Loads, stores and reductions on multicast buffers.

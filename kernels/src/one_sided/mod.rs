@@ -1,0 +1,1 @@
+//! Puts, gets and remote atomics.
