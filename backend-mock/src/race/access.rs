@@ -1,0 +1,294 @@
+//! The steps of one access: acquire, check against the history, release.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use symgpu_ptx::{AccessKind as Instruction, Lanes, WARP_SIZE};
+
+use super::clock::Clock;
+use super::diagnose::{Contact, Trail, diagnose};
+use super::event::{Actor, Effect, Mode, Operation, Stamp};
+use super::history::{Cell, History, Outcome, Past};
+use super::memory::{Region, RegionId};
+use super::report::{Access, Cause, Race};
+use super::signal::{BlockId, ByScope};
+use super::{AgentId, Checker};
+
+/// Where one lane's access lands.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub lane: u8,
+    pub region: RegionId,
+    pub offset: u64,
+    /// It is a store of the bytes that memory already holds. Threads of one kernel may all store one
+    /// value (`if (match) *found = 1`) without a report.
+    pub same_value: bool,
+}
+
+/// The first fault of one call, widened over the bytes that follow it and have a fault too.
+struct Finding {
+    region: RegionId,
+    bytes: Range<u64>,
+    earlier: Option<Past>,
+    lane: u8,
+    rewrite: bool,
+}
+
+#[derive(Default)]
+struct Findings {
+    race: Option<Finding>,
+    unwritten: Option<Finding>,
+}
+
+impl Findings {
+    fn note(&mut self, region: RegionId, bytes: Range<u64>, lane: u8, outcome: &Outcome, history: &History) {
+        let earlier = history.conflict(outcome);
+        let first = match earlier {
+            Some(_) => &mut self.race,
+            None if outcome.unwritten => &mut self.unwritten,
+            None => return,
+        };
+        match first {
+            None => *first = Some(Finding { region, bytes, earlier, lane, rewrite: outcome.rewrite }),
+            Some(first) if first.region == region && first.bytes.end == bytes.start => {
+                first.bytes.end = bytes.end
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+/// One instruction or operation on its way through the history.
+struct Visit<'a> {
+    history: &'a mut History,
+    stamp: &'a Stamp,
+    interned: u32,
+    block: Option<BlockId>,
+    findings: Findings,
+}
+
+impl<'a> Visit<'a> {
+    fn new(history: &'a mut History, stamp: &'a Stamp, block: Option<BlockId>) -> Self {
+        Self { interned: history.intern(stamp), history, stamp, block, findings: Findings::default() }
+    }
+
+    /// The offsets of the words that a strong access keeps together.
+    fn words(&self, bytes: Range<u64>) -> impl Iterator<Item = u64> + use<> {
+        bytes.step_by(self.stamp.mode.element.max(1).into())
+    }
+
+    /// Remembers whose write a strong read returned, to explain a later race.
+    fn note_contact(&self, trail: &mut Trail, region: &Region, offset: u64, lane: u8, start: &Clock) {
+        let reader = self.stamp;
+        let Some((writer, writer_lane)) = self.history.last_write(region.shadow.get(offset)) else { return };
+        let own = writer.same_warp(reader) && writer_lane == lane;
+        if !writer.mode.is_strong() || own || trail.extend_last(writer, writer_lane, reader, lane) {
+            return;
+        }
+        let signal = region.signals.get(&offset);
+        let offer =
+            signal.and_then(|signal| signal.offer(reader, self.block)[writer.common_scope(reader) as usize]);
+        trail.add_contact(Contact {
+            writer: writer.clone(),
+            writer_lanes: 1 << writer_lane,
+            reader: reader.clone(),
+            reader_lanes: 1 << lane,
+            released: signal.map(|signal| signal.latest.clone()).unwrap_or_default(),
+            reachable: offer.cloned().unwrap_or_default(),
+            stale: writer.is_in(start, writer_lane),
+        });
+    }
+
+    fn check(&mut self, region: &mut Region, target: Target, len: u64, actor: &Actor<'_>) {
+        let bytes = target.offset..target.offset.saturating_add(len);
+        let mut previous: Option<(Cell, Outcome)> = None;
+        let mut was_strong = false;
+        region.shadow.update(bytes.clone(), &mut |piece, cell| {
+            let outcome = match previous {
+                Some((same, outcome)) if same == cell => outcome,
+                _ => self.history.access(cell, actor, self.interned, target.same_value),
+            };
+            previous = Some((cell, outcome));
+            was_strong |= outcome.was_strong;
+            self.findings.note(target.region, piece, target.lane, &outcome, self.history);
+            outcome.cell
+        });
+        let mode = self.stamp.mode;
+        if was_strong && mode.effect == Effect::Write && !mode.is_strong() {
+            region.clear_signals(bytes);
+        }
+    }
+
+    /// Whether a strong store leaves the word's release sequence standing. Only an update does, or a
+    /// store by the thread that wrote the word last.
+    fn continues(&self, region: &Region, offset: u64, lane: u8) -> bool {
+        self.stamp.mode.effect != Effect::Write
+            || self
+                .history
+                .last_write(region.shadow.get(offset))
+                .is_some_and(|(writer, writer_lane)| writer.same_warp(self.stamp) && writer_lane == lane)
+    }
+
+    fn end_sequences(&self, region: &mut Region, bytes: Range<u64>, lane: u8) {
+        for offset in self.words(bytes) {
+            if region.signals.contains_key(&offset) && !self.continues(region, offset, lane) {
+                region.signals.remove(&offset);
+            }
+        }
+    }
+
+    fn release(&self, region: &mut Region, bytes: Range<u64>, released: &ByScope) {
+        for offset in self.words(bytes) {
+            region.signals.entry(offset).or_default().release(self.stamp, self.block, released);
+        }
+    }
+}
+
+impl Checker {
+    /// Checks one access of a host thread, of a stream's copy, fill, write-value or wait-value, or of a
+    /// stand-in. Of a wait, only the read that ends it need be passed.
+    pub fn access(
+        &mut self,
+        agent: AgentId,
+        operation: &Operation,
+        mode: Mode,
+        region: RegionId,
+        bytes: Range<u64>,
+    ) -> Result<(), Box<Race>> {
+        self.collect_garbage();
+        let run = self.start_run(agent, operation.clone(), 0);
+        let state = &mut self.agents[agent.0];
+        state.finished = run.tick;
+        let Some(memory) = self.regions.get_mut(region.0).filter(|_| !bytes.is_empty()) else {
+            return Ok(());
+        };
+        let stamp = Stamp { run, block: 0, time: 1, phase: 0, line: 0, warp: 0, mode };
+        let mut visit = Visit::new(&mut self.history, &stamp, None);
+        if mode.is_strong() && mode.effect.observes() {
+            visit.note_contact(&mut state.trail, memory, bytes.start, 0, &state.clock);
+            if let Some(signal) = memory.signals.get(&bytes.start).filter(|_| mode.acquires()) {
+                signal.offer(&stamp, None).into_iter().flatten().for_each(|clock| state.clock.join(clock));
+            }
+        }
+        if mode.is_strong() && mode.effect.writes() {
+            visit.end_sequences(memory, bytes.clone(), 0);
+        }
+        let actor = Actor { stamp: &stamp, lane: 0, common: &state.clock, own: &Clock::EMPTY, warp_phase: 0 };
+        let target = Target { lane: 0, region, offset: bytes.start, same_value: false };
+        visit.check(memory, target, bytes.end - bytes.start, &actor);
+        if mode.releases() {
+            state.clock.add_finished(agent.0, state.finished);
+            visit.release(memory, bytes, &std::array::from_fn(|_| state.clock.clone()));
+        }
+        let findings = visit.findings;
+        self.conclude(findings, &stamp)
+    }
+
+    /// Checks one warp's instruction on global memory, lane after lane. A multimem instruction has a
+    /// target for each lane and member.
+    pub fn global(
+        &mut self,
+        id: BlockId,
+        access: &symgpu_ptx::Access<'_>,
+        targets: &[Target],
+    ) -> Result<(), Box<Race>> {
+        let effect = match access.kind {
+            Instruction::Load | Instruction::MultimemLoad(_) => Effect::Read,
+            Instruction::Store | Instruction::MultimemStore => Effect::Write,
+            Instruction::Atomic(_) => Effect::Update,
+            Instruction::Reduce(_) | Instruction::MultimemReduce(_) => Effect::Reduce,
+        };
+        let mode = Mode {
+            effect,
+            ordering: access.ordering,
+            scope: access.scope,
+            element: access.element_size as u8,
+        };
+        self.warp_access(id, access.site, mode, access.size.into(), targets)
+    }
+
+    /// Checks one warp's instruction on its block's shared memory. `same_value` holds the lanes for which
+    /// [`Target::same_value`] is known to be true.
+    pub fn shared(
+        &mut self,
+        id: BlockId,
+        access: &symgpu_ptx::Access<'_>,
+        same_value: Lanes,
+    ) -> Result<(), Box<Race>> {
+        let Some(region) = self.blocks.get(id.place).and_then(|block| block.shared) else { return Ok(()) };
+        let target = |lane: usize| Target {
+            lane: lane as u8,
+            region,
+            offset: access.addresses[lane],
+            same_value: same_value.0 >> lane & 1 == 1,
+        };
+        let targets: SmallVec<[Target; WARP_SIZE]> = access.site.lanes.map(target).collect();
+        self.global(id, access, &targets)
+    }
+
+    pub(super) fn warp_access(
+        &mut self,
+        id: BlockId,
+        site: symgpu_ptx::Site,
+        mode: Mode,
+        size: u64,
+        targets: &[Target],
+    ) -> Result<(), Box<Race>> {
+        self.collect_garbage();
+        let Some(block) = self.blocks.get_mut(id.place) else { return Ok(()) };
+        let stamp = block.stamp(site, mode);
+        let state = &mut self.agents[stamp.run.slot];
+        let mut visit = Visit::new(&mut self.history, &stamp, Some(id));
+        let (observes, announces) =
+            (mode.is_strong() && mode.effect.observes(), mode.is_strong() && mode.effect.writes());
+        for &target in targets {
+            let Some(memory) = self.regions.get_mut(target.region.0) else { continue };
+            let (lane, bytes) = (target.lane, target.offset..target.offset + size);
+            if observes {
+                visit.note_contact(&mut state.trail, memory, target.offset, lane, &state.clock);
+                for signal in visit.words(bytes.clone()).filter_map(|offset| memory.signals.get(&offset)) {
+                    block.observe(&stamp, lane, signal.offer(&stamp, Some(id)));
+                }
+            }
+            if announces {
+                visit.end_sequences(memory, bytes.clone(), lane);
+            }
+            visit.check(memory, target, size, &block.actor(&stamp, lane));
+            if announces && let Some(released) = block.released(&stamp, lane) {
+                visit.release(memory, bytes, &released);
+            }
+        }
+        if mode.is_strong() {
+            block.advance(stamp.warp);
+        }
+        let findings = visit.findings;
+        self.conclude(findings, &stamp)
+    }
+
+    fn conclude(&mut self, findings: Findings, stamp: &Stamp) -> Result<(), Box<Race>> {
+        if self.unwritten.is_none() {
+            self.unwritten = findings.unwritten.map(|finding| self.report(finding, stamp));
+        }
+        findings.race.map_or(Ok(()), |finding| Err(self.report(finding, stamp)))
+    }
+
+    fn report(&self, finding: Finding, stamp: &Stamp) -> Box<Race> {
+        let Finding { region, bytes, earlier, lane, rewrite } = finding;
+        let (buffer, bytes) =
+            self.regions.get(region.0).map(|region| region.locate(bytes)).unwrap_or_default();
+        let now = Past { stamp: stamp.clone(), lane, rewrite };
+        let (cause, signal) = match &earlier {
+            Some(earlier) => diagnose(earlier, &now, self.agents.iter().map(|agent| &agent.trail)),
+            None => (Cause::Unwritten, None),
+        };
+        let earlier = earlier.map(|past| Access::new(&past.stamp, past.lane));
+        Box::new(Race { cause, buffer, bytes, earlier, access: Access::new(stamp, lane), signal })
+    }
+
+    fn collect_garbage(&mut self) {
+        if self.history.wants_collection() {
+            let regions = self.regions.iter_mut();
+            self.history.collect(|mut moved| regions.map(|region| region.shadow.rewrite(&mut moved)).sum());
+        }
+    }
+}

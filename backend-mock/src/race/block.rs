@@ -1,0 +1,297 @@
+//! What each thread of a running block knows, and how fences and barriers change that.
+//!
+//! Most threads know only what their whole block does, and cost nothing. Barriers of a whole block or
+//! warp are kept as a time, and enter a clock only when a thread releases.
+
+use std::sync::Arc;
+
+use symgpu_ptx::{Lanes, Ordering, Scope, Site, WARP_SIZE};
+
+use super::clock::{Clock, Path};
+use super::event::{self, Actor, Mode, Run, Stamp};
+use super::memory::RegionId;
+use super::signal::{ByScope, up_to};
+
+static NOTHING: Clock = Clock::EMPTY;
+
+/// What threads hand to one another at a barrier.
+#[derive(Clone, Default)]
+struct Knowledge {
+    seen: Clock,
+    /// Releases that relaxed reads have met, and that a fence will acquire.
+    observed: ByScope,
+    /// What fences have released, and strong writes will carry.
+    fenced: ByScope,
+}
+
+impl Knowledge {
+    fn join(&mut self, other: &Self) {
+        self.seen.join(&other.seen);
+        for scope in up_to(Scope::Sys) {
+            self.observed[scope].join(&other.observed[scope]);
+            self.fenced[scope].join(&other.fenced[scope]);
+        }
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        let same = |a: &ByScope, b: &ByScope| a.iter().zip(b).all(|(a, b)| a.is(b));
+        self.seen.is(&other.seen)
+            && same(&self.observed, &other.observed)
+            && same(&self.fenced, &other.fenced)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Thread {
+    knowledge: Knowledge,
+    /// For each scope, the time up to which a fence has released the thread's own accesses, where
+    /// `knowledge.fenced` does not hold them yet. Most fences never need a clock for each lane.
+    fence_times: [u32; 3],
+}
+
+#[derive(Default)]
+struct Warp {
+    time: u32,
+    phase: u32,
+    threads: Option<Box<[Thread; WARP_SIZE]>>,
+}
+
+/// A barrier at which some threads have arrived.
+#[derive(Default)]
+struct Gathering {
+    barrier: u32,
+    knowledge: Knowledge,
+    /// Warp, lanes, the warp's time and its phase.
+    arrivals: Vec<(u8, u32, u32, u32)>,
+}
+
+pub(super) struct Block {
+    pub run: Arc<Run>,
+    pub shared: Option<RegionId>,
+    index: u32,
+    threads: u32,
+    phase: u32,
+    common: Knowledge,
+    warps: Vec<Warp>,
+    gatherings: Vec<Gathering>,
+}
+
+impl Block {
+    pub fn new(run: Arc<Run>, start: Clock, index: u32, threads: u32, shared: Option<RegionId>) -> Self {
+        let warps =
+            (0..threads.div_ceil(WARP_SIZE as u32)).map(|_| Warp { time: 1, ..Warp::default() }).collect();
+        let common = Knowledge { seen: start, ..Knowledge::default() };
+        Self { run, shared, index, threads, phase: 0, common, warps, gatherings: Vec::new() }
+    }
+
+    pub fn stamp(&self, site: Site, mode: Mode) -> Stamp {
+        let time = self.warps[site.warp as usize].time;
+        let (block, phase) = (self.index, self.phase);
+        Stamp { run: self.run.clone(), block, time, phase, line: site.line, warp: site.warp as u8, mode }
+    }
+
+    pub fn actor<'a>(&'a self, stamp: &'a Stamp, lane: u8) -> Actor<'a> {
+        let warp = &self.warps[usize::from(stamp.warp)];
+        let own =
+            warp.threads.as_ref().map_or(&NOTHING, |threads| &threads[usize::from(lane)].knowledge.seen);
+        Actor { stamp, lane, common: &self.common.seen, own, warp_phase: warp.phase }
+    }
+
+    /// Sets what the warp does next apart from what it has done, and returns the time of the latter.
+    pub fn advance(&mut self, warp: u8) -> u32 {
+        let time = &mut self.warps[usize::from(warp)].time;
+        std::mem::replace(time, time.saturating_add(1))
+    }
+
+    fn thread(&mut self, warp: u8, lane: usize) -> &mut Thread {
+        &mut self.warps[usize::from(warp)].threads.get_or_insert_default()[lane]
+    }
+
+    fn all_lanes(&self, warp: u8) -> u32 {
+        let count = (self.threads - u32::from(warp) * WARP_SIZE as u32).min(WARP_SIZE as u32);
+        u32::MAX >> (u32::BITS - count)
+    }
+
+    fn path(&self) -> Path {
+        Path::block(self.index, self.run.blocks)
+    }
+
+    fn add_lanes(&self, clock: &mut Clock, warp: u8, lanes: u32, time: u32) {
+        let only = (lanes != self.all_lanes(warp)).then_some(lanes);
+        clock.add_threads(self.run.slot, self.run.tick, self.path().child(warp), only, time);
+    }
+
+    /// All that happens before the present of any lane of `warp`.
+    fn warp_view(&self, warp: u8) -> Clock {
+        let mut view = self.common.seen.clone();
+        view.add_threads(self.run.slot, self.run.tick, self.path(), None, self.phase);
+        let warp_phase = self.warps[usize::from(warp)].phase;
+        if warp_phase > self.phase {
+            self.add_lanes(&mut view, warp, self.all_lanes(warp), warp_phase);
+        }
+        view
+    }
+
+    /// Notes that a strong read met `offer`.
+    pub fn observe(&mut self, stamp: &Stamp, lane: u8, offer: [Option<&Clock>; 3]) {
+        for scope in up_to(stamp.mode.scope) {
+            if let Some(clock) = offer[scope].filter(|clock| !clock.is_empty()) {
+                let knowledge = &mut self.thread(stamp.warp, lane.into()).knowledge;
+                if stamp.mode.acquires() { &mut knowledge.seen } else { &mut knowledge.observed[scope] }
+                    .join(clock);
+            }
+        }
+    }
+
+    /// What a strong write carries, if anything. The narrowest scope's clock includes the others.
+    pub fn released(&mut self, stamp: &Stamp, lane: u8) -> Option<ByScope> {
+        let (warp, mode) = (stamp.warp, stamp.mode);
+        let mut released = ByScope::default();
+        if mode.releases() {
+            let mut view = self.warp_view(warp);
+            view.join(self.actor(stamp, lane).own);
+            self.add_lanes(&mut view, warp, 1 << lane, stamp.time);
+            released.fill(view);
+        } else {
+            released.clone_from(&self.common.fenced);
+            if let Some(threads) = &self.warps[usize::from(warp)].threads {
+                let mut thread = threads[usize::from(lane)].clone();
+                self.settle_fences(&mut thread, warp, 1 << lane);
+                released.iter_mut().zip(&thread.knowledge.fenced).for_each(|(all, own)| all.join(own));
+                *self.thread(warp, lane.into()) = thread;
+            }
+        }
+        released[up_to(mode.scope).end..].fill(Clock::EMPTY);
+        (!released[0].is_empty()).then_some(released)
+    }
+
+    /// Moves the fence times of `lanes`, which all are in the state `thread`, into its clocks.
+    fn settle_fences(&self, thread: &mut Thread, warp: u8, lanes: u32) {
+        let (before, times) = (thread.knowledge.fenced.clone(), std::mem::take(&mut thread.fence_times));
+        let fenced = &mut thread.knowledge.fenced;
+        for scope in up_to(Scope::Sys) {
+            if scope > 0 && times[scope] == times[scope - 1] && before[scope].is(&before[scope - 1]) {
+                fenced[scope] = fenced[scope - 1].clone();
+            } else {
+                self.add_lanes(&mut fenced[scope], warp, lanes, times[scope]);
+            }
+        }
+    }
+
+    /// Splits `lanes` into runs of threads in the same state.
+    fn groups(&self, warp: u8, lanes: u32) -> Vec<(u32, Thread)> {
+        let Some(threads) = &self.warps[usize::from(warp)].threads else {
+            return vec![(lanes, Thread::default())];
+        };
+        let mut groups: Vec<(u32, Thread)> = Vec::new();
+        for lane in Lanes(lanes) {
+            let thread = &threads[lane];
+            match groups.last_mut() {
+                Some((members, like))
+                    if like.fence_times == thread.fence_times && like.knowledge.is(&thread.knowledge) =>
+                {
+                    *members |= 1 << lane;
+                }
+                _ => groups.push((1 << lane, thread.clone())),
+            }
+        }
+        groups
+    }
+
+    fn assign(&mut self, warp: u8, lanes: u32, thread: &Thread) {
+        Lanes(lanes).for_each(|lane| self.thread(warp, lane).clone_from(thread));
+    }
+
+    pub fn fence(&mut self, site: Site, ordering: Ordering, scope: Scope) {
+        let warp = site.warp as u8;
+        let time = self.advance(warp);
+        let warp_view = self.warp_view(warp);
+        for (lanes, mut thread) in self.groups(warp, site.lanes.0) {
+            let knowledge = &mut thread.knowledge;
+            if event::acquires(ordering) {
+                for scope in up_to(scope) {
+                    knowledge.seen.join(&std::mem::take(&mut knowledge.observed[scope]));
+                    knowledge.seen.join(&self.common.observed[scope]);
+                }
+            }
+            if event::releases(ordering) {
+                let mut view = warp_view.clone();
+                view.join(&knowledge.seen);
+                knowledge.fenced[up_to(scope)].fill(view);
+                thread.fence_times[up_to(scope)].fill(time);
+            }
+            self.assign(warp, lanes, &thread);
+        }
+    }
+
+    /// Adds what the lanes know beyond their block and warp, leaving out their own accesses.
+    fn gather(&self, into: &mut Knowledge, warp: u8, lanes: u32) {
+        if self.warps[usize::from(warp)].threads.is_some() {
+            for (lanes, mut thread) in self.groups(warp, lanes) {
+                self.settle_fences(&mut thread, warp, lanes);
+                into.join(&thread.knowledge);
+            }
+        }
+    }
+
+    pub fn sync_warp(&mut self, site: Site) {
+        let (warp, lanes) = (site.warp as u8, site.lanes.0);
+        let time = self.advance(warp);
+        let mut knowledge = Knowledge::default();
+        self.gather(&mut knowledge, warp, lanes);
+        if lanes == self.all_lanes(warp) {
+            self.warps[usize::from(warp)].phase = time;
+        } else {
+            self.add_lanes(&mut knowledge.seen, warp, lanes, time);
+        }
+        if !knowledge.is(&Knowledge::default()) {
+            self.assign(warp, lanes, &Thread { knowledge, fence_times: [0; 3] });
+        }
+    }
+
+    fn take_gathering(&mut self, barrier: u32) -> Gathering {
+        match self.gatherings.iter().position(|gathering| gathering.barrier == barrier) {
+            Some(index) => self.gatherings.swap_remove(index),
+            None => Gathering { barrier, ..Gathering::default() },
+        }
+    }
+
+    pub fn arrive(&mut self, site: Site, barrier: u32) {
+        let warp = site.warp as u8;
+        let mut gathering = self.take_gathering(barrier);
+        self.gather(&mut gathering.knowledge, warp, site.lanes.0);
+        let time = self.advance(warp);
+        gathering.arrivals.push((warp, site.lanes.0, time, self.warps[usize::from(warp)].phase));
+        self.gatherings.push(gathering);
+    }
+
+    pub fn complete(&mut self, barrier: u32, released: &[Lanes]) {
+        let Gathering { mut knowledge, arrivals, .. } = self.take_gathering(barrier);
+        if released.iter().map(|lanes| lanes.0.count_ones()).sum::<u32>() == self.threads {
+            self.common.join(&knowledge);
+            self.phase = self.warps.iter().map(|warp| warp.time).max().unwrap_or(0);
+            let time = self.phase.saturating_add(1);
+            self.warps.fill_with(|| Warp { time, ..Warp::default() });
+            return;
+        }
+        for (warp, lanes, time, phase) in arrivals {
+            self.add_lanes(&mut knowledge.seen, warp, lanes, time);
+            self.add_lanes(&mut knowledge.seen, warp, self.all_lanes(warp), phase);
+        }
+        for (warp, lanes) in released.iter().enumerate().filter(|(_, lanes)| lanes.0 != 0) {
+            self.assign(warp as u8, lanes.0, &Thread { knowledge: knowledge.clone(), fence_times: [0; 3] });
+        }
+    }
+
+    /// Adds all that any thread has acquired.
+    pub fn finish(&self, into: &mut Clock) {
+        into.join(&self.common.seen);
+        let mut previous = &NOTHING;
+        for thread in self.warps.iter().filter_map(|warp| warp.threads.as_deref()).flatten() {
+            if !thread.knowledge.seen.is(previous) {
+                previous = &thread.knowledge.seen;
+                into.join(previous);
+            }
+        }
+    }
+}

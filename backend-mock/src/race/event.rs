@@ -1,0 +1,226 @@
+//! Who made an access, and how.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use symgpu_ptx::{Ordering, Scope};
+
+use super::clock::{Clock, Path};
+use super::report::{AccessKind, AgentKind};
+
+/// A host thread, a stream or a DMA queue: something whose operations happen one after another.
+#[derive(Clone, Debug)]
+pub(crate) struct Agent {
+    pub kind: AgentKind,
+    /// Device scope synchronises only agents whose rank and device are both equal.
+    pub rank: Option<usize>,
+    /// Without meaning for a host thread.
+    pub device: usize,
+    /// As reports show it, such as `stream 2`.
+    pub name: String,
+}
+
+impl Agent {
+    pub(super) fn shares_device_with(&self, other: &Self) -> bool {
+        self.kind != AgentKind::Host
+            && other.kind != AgentKind::Host
+            && (self.rank, self.device) == (other.rank, other.device)
+    }
+}
+
+/// One call of the user's, as reports show it.
+#[derive(Clone, Debug)]
+pub(crate) struct Operation {
+    /// `copy`, `fill`, or a kernel's name.
+    pub name: Arc<str>,
+    pub caller: Option<&'static Location<'static>>,
+    /// Whether it runs as part of a graph.
+    pub in_graph: bool,
+    /// Rises with the time at which the operation was enqueued, over the whole machine.
+    pub enqueued: u64,
+}
+
+/// One execution of an operation.
+#[derive(Debug)]
+pub(super) struct Run {
+    pub agent: Arc<Agent>,
+    pub slot: usize,
+    pub tick: u64,
+    /// Rises with the time at which the run began, over the whole machine.
+    pub started: u64,
+    pub operation: Operation,
+    /// The size of the grid; zero unless this is a kernel.
+    pub blocks: u64,
+}
+
+/// What an access does to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Read,
+    Write,
+    /// `atom`
+    Update,
+    /// `red`, which writes as `Update` does but shows its thread nothing.
+    Reduce,
+}
+
+impl Effect {
+    pub fn writes(self) -> bool {
+        self != Self::Read
+    }
+
+    pub fn observes(self) -> bool {
+        matches!(self, Self::Read | Self::Update)
+    }
+
+    pub fn kind(self) -> AccessKind {
+        match self {
+            Self::Read => AccessKind::Read,
+            Self::Write => AccessKind::Write,
+            Self::Update | Self::Reduce => AccessKind::Update,
+        }
+    }
+}
+
+/// How an access is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mode {
+    pub(super) effect: Effect,
+    pub(super) ordering: Ordering,
+    pub(super) scope: Scope,
+    /// The bytes that a strong access keeps together.
+    pub(super) element: u8,
+}
+
+impl Mode {
+    /// A plain read, of any length.
+    pub const READ: Self =
+        Self { effect: Effect::Read, ordering: Ordering::Weak, scope: Scope::Cta, element: 1 };
+    /// A plain write, of any length.
+    pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };
+
+    /// An atomic access of `bytes` bytes at system scope: a host atomic, a write-value or a wait-value.
+    pub fn atomic(kind: AccessKind, ordering: Ordering, bytes: u8) -> Self {
+        let effect = match kind {
+            AccessKind::Read => Effect::Read,
+            AccessKind::Write => Effect::Write,
+            AccessKind::Update => Effect::Update,
+        };
+        Self { effect, ordering, scope: Scope::Sys, element: bytes }
+    }
+
+    pub(super) fn is_strong(self) -> bool {
+        self.ordering != Ordering::Weak
+    }
+
+    pub(super) fn acquires(self) -> bool {
+        self.effect.observes() && acquires(self.ordering)
+    }
+
+    pub(super) fn releases(self) -> bool {
+        self.effect.writes() && releases(self.ordering)
+    }
+}
+
+pub(super) fn acquires(ordering: Ordering) -> bool {
+    matches!(ordering, Ordering::Acquire | Ordering::AcqRel | Ordering::SeqCst)
+}
+
+pub(super) fn releases(ordering: Ordering) -> bool {
+    matches!(ordering, Ordering::Release | Ordering::AcqRel | Ordering::SeqCst)
+}
+
+/// All that is kept of an access but its lane and address, so that a warp's accesses share one.
+#[derive(Clone, Debug)]
+pub(super) struct Stamp {
+    pub run: Arc<Run>,
+    pub block: u32,
+    /// The warp's own count, which rises after each strong access, fence and barrier.
+    pub time: u32,
+    /// The time up to which the last barrier of the whole block ordered all its threads.
+    pub phase: u32,
+    pub line: u32,
+    pub warp: u8,
+    pub mode: Mode,
+}
+
+impl Stamp {
+    pub fn is(&self, other: &Self) -> bool {
+        self.same_warp(other) && (self.time, self.line, self.mode) == (other.time, other.line, other.mode)
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        self.run.blocks != 0
+    }
+
+    pub fn same_run(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.run, &other.run)
+    }
+
+    pub fn same_block(&self, other: &Self) -> bool {
+        self.same_run(other) && self.block == other.block
+    }
+
+    pub fn same_warp(&self, other: &Self) -> bool {
+        self.same_block(other) && self.warp == other.warp
+    }
+
+    pub fn is_in(&self, clock: &Clock, lane: u8) -> bool {
+        let run = &*self.run;
+        let thread = Path::block(self.block, run.blocks).child(self.warp).child(lane);
+        clock.covers(run.slot, run.tick, thread, self.time)
+    }
+
+    /// The narrowest scope that holds the threads of both.
+    pub fn common_scope(&self, other: &Self) -> Scope {
+        if self.same_block(other) {
+            Scope::Cta
+        } else if self.run.agent.shares_device_with(&other.run.agent) {
+            Scope::Gpu
+        } else {
+            Scope::Sys
+        }
+    }
+
+    /// Whether two overlapping accesses of different threads are morally strong, as PTX calls it.
+    pub fn is_atomic_with(&self, other: &Self) -> bool {
+        let (a, b) = (self.mode, other.mode);
+        a.is_strong()
+            && b.is_strong()
+            && a.element == b.element
+            && a.scope.min(b.scope) >= self.common_scope(other)
+    }
+}
+
+/// One thread in the act of an access, with all that happens before it.
+#[derive(Clone, Copy)]
+pub(super) struct Actor<'a> {
+    pub stamp: &'a Stamp,
+    pub lane: u8,
+    /// What its agent or its whole block knows.
+    pub common: &'a Clock,
+    /// What only the thread knows.
+    pub own: &'a Clock,
+    /// The time up to which the last synchronisation of the whole warp ordered its lanes.
+    pub warp_phase: u32,
+}
+
+impl Actor<'_> {
+    /// Whether an earlier access happens before this one.
+    pub fn follows(&self, earlier: &Stamp, lane: u8) -> bool {
+        let now = self.stamp;
+        if earlier.run.slot == now.run.slot {
+            if !earlier.same_run(now) {
+                return true;
+            }
+            if earlier.block == now.block {
+                let by_warp =
+                    earlier.warp == now.warp && (lane == self.lane || earlier.time <= self.warp_phase);
+                if by_warp || earlier.time <= now.phase {
+                    return true;
+                }
+            }
+        }
+        earlier.is_in(self.common, lane) || (!self.own.is_empty() && earlier.is_in(self.own, lane))
+    }
+}
