@@ -1,1 +1,127 @@
-//! The CUDA backend of symgpu.
+//! The CUDA backend of symgpu, for drivers of CUDA 12 and 13.
+//!
+//! The driver is loaded at run time, so the crate builds with no toolkit and [`Cuda::load`] reports a missing
+//! driver as an error. All work runs in each device's primary context, which the CUDA runtime and cudarc
+//! use too.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SYMGPU_CUDA_LIBRARY` | the path of the driver, in place of `libcuda.so.1` |
+//! | `SYMGPU_NVRTC_LIBRARY` | the path of NVRTC, which only compiling from source needs |
+
+mod api;
+mod compiler;
+mod context;
+mod device;
+mod events;
+mod graphs;
+mod heaps;
+mod interop;
+mod matmul;
+mod memory;
+mod modules;
+mod multicast;
+mod network;
+mod status;
+mod streams;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use symgpu_hal::driver::{Library, unavailable, written};
+use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Ordinal};
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use crate::api::Api;
+use crate::context::Card;
+
+/// The oldest driver that works, as `cuDriverGetVersion` counts.
+const OLDEST_DRIVER: i32 = 12_000;
+
+/// The CUDA driver and its devices.
+pub struct Cuda {
+    api: Api,
+    driver_version: i32,
+    cards: Vec<Card>,
+    connections: Option<u32>,
+}
+
+impl Cuda {
+    /// Loads and starts the driver. Every call returns the same backend.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](ErrorKind::Unavailable), with the reason, if the driver is missing or too old, or
+    /// if it finds no device.
+    pub fn load() -> Result<Arc<Self>> {
+        static LOADED: Mutex<Option<Arc<Cuda>>> = Mutex::new(None);
+        let mut loaded = LOADED.lock();
+        if let Some(cuda) = &*loaded {
+            return Ok(cuda.clone());
+        }
+        let cuda = Self::start().map_err(|error| unavailable(&error).during("Cuda::load"))?;
+        Ok(loaded.insert(Arc::new(cuda)).clone())
+    }
+
+    fn start() -> Result<Self> {
+        // SAFETY: the library is the CUDA driver, whose functions `Api` declares as `cuda.h` does.
+        unsafe {
+            let library = Library::find("the NVIDIA driver", "SYMGPU_CUDA_LIBRARY", &["libcuda.so.1"])?;
+            // The version comes first, as it explains a missing function better than its name does.
+            let get_version: unsafe extern "C" fn(*mut i32) -> i32 =
+                library.function("cuDriverGetVersion")?;
+            let mut driver_version = 0;
+            if get_version(&mut driver_version) == 0 && driver_version < OLDEST_DRIVER {
+                let (found, oldest) = (version_text(driver_version), version_text(OLDEST_DRIVER));
+                let cause = format!("the driver supports {found}; install one for {oldest} or newer");
+                return Err(Error::new(ErrorKind::Unavailable, cause));
+            }
+            let api = Api::resolve(&library)?;
+            api.cuInit(0)?;
+            let cards = (0..written(|count| api.cuDeviceGetCount(count))?)
+                .map(|ordinal| written(|device| api.cuDeviceGet(device, ordinal)).map(Card::new))
+                .collect::<Result<Vec<_>>>()?;
+            if cards.is_empty() {
+                return Err(api.failure("cuDeviceGetCount", status::NO_DEVICE));
+            }
+            Ok(Self { api, driver_version, cards, connections: device::requested_connections() })
+        }
+    }
+}
+
+fn version_text(version: i32) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cuda").field("version", &self.version()).field("devices", &self.cards.len()).finish()
+    }
+}
+
+// SAFETY: each trait maps to the driver calls that document the same contract.
+unsafe impl Backend for Cuda {
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn version(&self) -> String {
+        version_text(self.driver_version)
+    }
+
+    fn device_count(&self) -> usize {
+        self.cards.len()
+    }
+
+    fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {
+        self.describe(device)
+    }
+
+    fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
+        self.reaches(device, peer)
+    }
+}
+
+// SAFETY: the defaults are ordinary copies and stream writes.
+unsafe impl DmaQueues for Cuda {}

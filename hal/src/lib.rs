@@ -1,5 +1,6 @@
 //! The backend traits of symgpu, and the safe API above them.
 
+pub mod driver;
 mod error;
 pub mod raw;
 

@@ -1,0 +1,63 @@
+//! Compiling source with NVRTC.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use symgpu_hal::driver::{Compiler, CompilerSymbols, Library};
+use symgpu_hal::raw::Source;
+use symgpu_hal::{Error, Result};
+
+struct Nvrtc {
+    to_cubin: Compiler,
+    to_ptx: Compiler,
+    /// The compute capabilities that this version knows.
+    targets: Vec<i32>,
+}
+
+impl Nvrtc {
+    fn load(driver_major: i32) -> Result<Self> {
+        // A driver cannot load what a compiler of a newer major version makes.
+        let names: Vec<_> = (12..=driver_major).rev().map(|major| format!("libnvrtc.so.{major}")).collect();
+        let roots =
+            ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(|variable| std::env::var(variable).ok());
+        let mut candidates = names.clone();
+        for root in roots.chain(["/usr/local/cuda".into()]) {
+            candidates.extend(names.iter().map(|name| format!("{root}/lib64/{name}")));
+        }
+        // SAFETY: the library is NVRTC, and the array has the length that it asked for.
+        unsafe {
+            let library = Library::find("NVRTC", "SYMGPU_NVRTC_LIBRARY", &candidates)?;
+            let get_count: unsafe extern "C" fn(*mut i32) -> i32 =
+                library.function("nvrtcGetNumSupportedArchs")?;
+            let get_all: unsafe extern "C" fn(*mut i32) -> i32 =
+                library.function("nvrtcGetSupportedArchs")?;
+            let mut count = 0;
+            get_count(&mut count);
+            let mut targets = vec![0; count.max(0) as usize];
+            if !targets.is_empty() {
+                get_all(targets.as_mut_ptr());
+            }
+            let compiler = |output| Compiler::new(&library, CompilerSymbols::new("nvrtc", output), "");
+            Ok(Self { to_cubin: compiler("CUBIN")?, to_ptx: compiler("PTX")?, targets })
+        }
+    }
+}
+
+/// A cubin, which also loads on a driver that is older than NVRTC; or PTX, for a device that is newer.
+pub(crate) fn compile(source: &Source, capability: u32, driver_major: i32) -> Result<Vec<u8>> {
+    static LOADED: Mutex<Option<Arc<Nvrtc>>> = Mutex::new(None);
+    let nvrtc = match &mut *LOADED.lock() {
+        Some(nvrtc) => nvrtc.clone(),
+        empty => empty.insert(Arc::new(Nvrtc::load(driver_major)?)).clone(),
+    };
+    let capability = capability as i32;
+    match nvrtc.targets.iter().filter(|&&target| target <= capability).max() {
+        Some(&target) if target == capability => {
+            nvrtc.to_cubin.compile(source, &[format!("--gpu-architecture=sm_{target}")])
+        }
+        Some(target) => nvrtc.to_ptx.compile(source, &[format!("--gpu-architecture=compute_{target}")]),
+        None => Err(Error::unsupported(format!(
+            "this NVRTC cannot compile for sm_{capability}; set SYMGPU_NVRTC_LIBRARY to an older one"
+        ))),
+    }
+}

@@ -1,0 +1,123 @@
+//! Heap segments, as virtual memory that is shared through descriptors.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr;
+
+use cudarc::driver::sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+use symgpu_hal::driver::{Undo, written};
+use symgpu_hal::raw::{Address, Exported, Heaps, Ordinal, RawSegment, Sharing};
+use symgpu_hal::{Error, Result};
+
+use crate::Cuda;
+use crate::api::{Access, AllocationProperties, POSIX_DESCRIPTOR};
+
+/// Segments and multicast groups are both allocation handles, which these calls take alike.
+impl Cuda {
+    pub(crate) unsafe fn map_handle(
+        &self,
+        handle: u64,
+        bytes: usize,
+        alignment: usize,
+        device: Ordinal,
+    ) -> Result<Address> {
+        let _current = self.enter_relaxed(device)?;
+        let access = Access::read_write(self.handle(device)?);
+        // SAFETY: the handle is live, and the range is fresh.
+        unsafe {
+            let address = written(|address| self.api.cuMemAddressReserve(address, bytes, alignment, 0, 0))?;
+            let reserved = Undo::new(|| self.api.cuMemAddressFree(address, bytes));
+            self.api.cuMemMap(address, bytes, 0, handle, 0)?;
+            let mapped = Undo::new(|| self.api.cuMemUnmap(address, bytes));
+            self.api.cuMemSetAccess(address, bytes, &access, 1)?;
+            mapped.cancel();
+            reserved.cancel();
+            Ok(address)
+        }
+    }
+
+    pub(crate) unsafe fn unmap_handle(&self, address: Address, bytes: usize, device: Ordinal) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the caller is done with the mapping.
+        unsafe {
+            self.api.cuMemUnmap(address, bytes)?;
+            self.api.cuMemAddressFree(address, bytes)
+        }
+    }
+
+    pub(crate) unsafe fn release_handle(&self, handle: u64, device: Ordinal) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the caller gives the handle up.
+        unsafe { self.api.cuMemRelease(handle) }
+    }
+
+    pub(crate) unsafe fn export_handle(&self, handle: u64, device: Ordinal) -> Result<Exported> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the handle is live, and the driver hands over a new descriptor.
+        let descriptor = unsafe {
+            let raw = written(|raw| self.api.cuMemExportToShareableHandle(raw, handle, POSIX_DESCRIPTOR, 0))?;
+            OwnedFd::from_raw_fd(raw)
+        };
+        Ok(Exported { bytes: Vec::new(), descriptor: Some(descriptor) })
+    }
+
+    pub(crate) unsafe fn import_handle(&self, exported: &Exported, device: Ordinal) -> Result<u64> {
+        let _current = self.enter_relaxed(device)?;
+        let Some(descriptor) = &exported.descriptor else {
+            return Err(Error::invalid("the peer's export carries no descriptor; are all ranks on CUDA?"));
+        };
+        let by_value = ptr::without_provenance_mut(descriptor.as_raw_fd() as usize);
+        // SAFETY: the descriptor is open, and stays the caller's.
+        written(|handle| unsafe {
+            self.api.cuMemImportFromShareableHandle(handle, by_value, POSIX_DESCRIPTOR)
+        })
+    }
+}
+
+// SAFETY: each mapping has a reservation of its own, and shows the one physical allocation.
+unsafe impl Heaps for Cuda {
+    fn segment_granularity(&self, device: Ordinal) -> Result<usize> {
+        let properties = AllocationProperties::new(self.handle(device)?, Sharing::Process);
+        let minimum = CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32;
+        // SAFETY: the call only writes its result.
+        written(|bytes| unsafe { self.api.cuMemGetAllocationGranularity(bytes, &properties, minimum) })
+    }
+
+    fn create_segment(&self, device: Ordinal, bytes: usize, sharing: Sharing) -> Result<RawSegment> {
+        let _current = self.enter_relaxed(device)?;
+        let properties = AllocationProperties::new(self.handle(device)?, sharing);
+        // SAFETY: the call only writes its result.
+        let id = written(|handle| unsafe { self.api.cuMemCreate(handle, bytes, &properties, 0) })?;
+        Ok(RawSegment { device, id })
+    }
+
+    unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {
+        // SAFETY: the segment is live and has this size.
+        unsafe { self.map_handle(segment.id, bytes, self.segment_granularity(device)?, device) }
+    }
+
+    unsafe fn unmap_segment(
+        &self,
+        _: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        // SAFETY: the caller is done with the mapping.
+        unsafe { self.unmap_handle(address, bytes, device) }
+    }
+
+    unsafe fn release_segment(&self, segment: RawSegment) -> Result<()> {
+        // SAFETY: the caller gives the segment up.
+        unsafe { self.release_handle(segment.id, segment.device) }
+    }
+
+    unsafe fn export_segment(&self, segment: RawSegment) -> Result<Exported> {
+        // SAFETY: the segment is live.
+        unsafe { self.export_handle(segment.id, segment.device) }
+    }
+
+    unsafe fn import_segment(&self, device: Ordinal, _: usize, exported: &Exported) -> Result<RawSegment> {
+        // SAFETY: the export is this backend's.
+        Ok(RawSegment { device, id: unsafe { self.import_handle(exported, device)? } })
+    }
+}

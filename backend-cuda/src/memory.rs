@@ -1,0 +1,72 @@
+//! Device memory and pinned memory.
+
+use std::ptr::NonNull;
+
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
+    CU_MEMHOSTREGISTER_PORTABLE,
+};
+use symgpu_hal::driver::{Undo, written};
+use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned};
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use crate::Cuda;
+
+// SAFETY: the driver's allocations are disjoint and aligned to 256 bytes. Pinned memory lives as long as the
+// context, which is never released.
+unsafe impl Memory for Cuda {
+    fn allocate(&self, device: Ordinal, bytes: usize) -> Result<Address> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the call only writes its result.
+        written(|address| unsafe { self.api.cuMemAlloc_v2(address, bytes) })
+    }
+
+    unsafe fn free(&self, device: Ordinal, address: Address) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the caller is done with the memory.
+        unsafe { self.api.cuMemFree_v2(address) }
+    }
+
+    fn allocate_pinned(&self, device: Ordinal, bytes: usize) -> Result<RawPinned> {
+        let _current = self.enter_relaxed(device)?;
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the call only writes its result.
+        let host = written(|host| unsafe { self.api.cuMemHostAlloc(host, bytes, flags) })?;
+        let host = NonNull::new(host)
+            .ok_or_else(|| Error::new(ErrorKind::Driver, "cuMemHostAlloc returned a null pointer"))?;
+        // With unified addressing, which every supported system has, devices use the host's address.
+        Ok(RawPinned { host, address: host.as_ptr() as Address })
+    }
+
+    unsafe fn free_pinned(&self, device: Ordinal, pinned: RawPinned) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the caller is done with the memory.
+        unsafe { self.api.cuMemFreeHost(pinned.host.as_ptr()) }
+    }
+
+    fn free_memory(&self, device: Ordinal) -> Result<u64> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the call only writes its results.
+        written(|free| unsafe { self.api.cuMemGetInfo_v2(free, &mut 0) }).map(|free| free as u64)
+    }
+
+    unsafe fn pin(&self, device: Ordinal, host: NonNull<u8>, bytes: usize) -> Result<RawPinned> {
+        let _current = self.enter_relaxed(device)?;
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the caller keeps the pages mapped.
+        unsafe {
+            self.api.cuMemHostRegister_v2(host.as_ptr(), bytes, flags)?;
+            let registered = Undo::new(|| self.api.cuMemHostUnregister(host.as_ptr()));
+            let address =
+                written(|address| self.api.cuMemHostGetDevicePointer_v2(address, host.as_ptr(), 0))?;
+            registered.cancel();
+            Ok(RawPinned { host, address })
+        }
+    }
+
+    unsafe fn unpin(&self, device: Ordinal, pinned: RawPinned) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the caller is done with the memory.
+        unsafe { self.api.cuMemHostUnregister(pinned.host.as_ptr()) }
+    }
+}

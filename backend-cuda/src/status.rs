@@ -1,0 +1,57 @@
+//! Turning the driver's statuses into errors.
+
+use std::ffi::{CStr, c_char};
+
+use symgpu_hal::{Error, ErrorKind};
+
+use crate::api::Api;
+
+pub(crate) const INVALID_VALUE: i32 = 1;
+pub(crate) const NO_DEVICE: i32 = 100;
+pub(crate) const NOT_FOUND: i32 = 500;
+pub(crate) const NOT_READY: i32 = 600;
+
+/// The kind of a `CUresult`, and what a user can do about it.
+fn classify(status: i32) -> (ErrorKind, &'static str) {
+    use ErrorKind::*;
+    match status {
+        INVALID_VALUE | 101 | 400 => (InvalidArgument, ""),
+        2 => (OutOfMemory, "; free memory or ask for less"),
+        34 => (Unavailable, "; this is the toolkit's stub, so take its folder off the library path"),
+        NO_DEVICE => (Unavailable, "; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        803 | 804 => (Unavailable, "; install a driver library that matches the kernel module"),
+        3 | 4 | 46 | 102 | 802 | 805..=807 => (Unavailable, ""),
+        209 | 222 => (InvalidKernel, "; build the module for this device and driver"),
+        200 | 218 | 221 | 223 | 300 | 302 | NOT_FOUND => (InvalidKernel, ""),
+        304 => (System, ""),
+        701 | 720 => (LimitExceeded, "; launch fewer threads or blocks"),
+        711 | 808 | 809 => (LimitExceeded, ""),
+        214 | 220 | 700 | 702 | 709 | 710 | 714..=719 | 810 => {
+            (DeviceLost, "; the device stays unusable until the process restarts")
+        }
+        217 | 800 | 801 => (Unsupported, ""),
+        401 | 900..=908 => (InvalidState, ""),
+        _ => (Driver, ""),
+    }
+}
+
+impl Api {
+    /// The error for a `CUresult` that `call` returned.
+    #[cold]
+    pub(crate) fn failure(&self, call: &str, status: i32) -> Error {
+        let look_up = |function: unsafe extern "C" fn(i32, *mut *const c_char) -> i32| {
+            let mut text = std::ptr::null();
+            // SAFETY: for any status, the driver gives a static string or fails.
+            unsafe {
+                (function(status, &mut text) == 0 && !text.is_null())
+                    .then(|| CStr::from_ptr(text).to_string_lossy())
+            }
+        };
+        let meaning = match (look_up(self.cuGetErrorName), look_up(self.cuGetErrorString)) {
+            (Some(name), Some(text)) => format!("{name}, {text}"),
+            _ => format!("unknown status {status}"),
+        };
+        let (kind, advice) = classify(status);
+        Error::new(kind, format!("{call} failed: {meaning}{advice}")).with_vendor_code(status)
+    }
+}
