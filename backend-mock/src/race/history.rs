@@ -201,7 +201,7 @@ impl History {
             }
             // An atomic update observes the write before it, and so stands for it from now on.
             let absorbed = effect == Effect::Update && wrote && !contested;
-            if !(replaceable && (ordered || absorbed)) {
+            if !(replaceable && (ordered || absorbed)) || self.is_first_witness(entry, &kept) {
                 kept.push(entry);
             }
         }
@@ -230,6 +230,29 @@ impl History {
                         && read.is_atomic_with(write)
                         && actor.follows(read, reader.lane)
                 }))
+    }
+
+    /// Whether `entry` observed one of the `earlier` writes before any other read of its thread or of an
+    /// earlier operation of its agent did. [`Self::was_observed`] needs such reads.
+    fn is_first_witness(&self, entry: Entry, earlier: &[Entry]) -> bool {
+        let read = self.stamp(entry);
+        let observes =
+            |reader: &Stamp, write: &Stamp| reader.mode.effect.observes() && reader.is_atomic_with(write);
+        let comes_first = |other: &Stamp, lane: u8| {
+            other.run.slot == read.run.slot
+                && (!other.same_run(read) || (other.same_warp(read) && lane == entry.lane))
+        };
+        read.mode.is_strong()
+            && earlier.iter().enumerate().any(|(index, &written)| {
+                let write = self.stamp(written);
+                let witnessed = |other: &Entry| {
+                    comes_first(self.stamp(*other), other.lane) && observes(self.stamp(*other), write)
+                };
+                write.mode.effect.writes()
+                    && !written.seen
+                    && observes(read, write)
+                    && !earlier[index + 1..].iter().any(witnessed)
+            })
     }
 
     /// Keeps the list short, holding on to the accesses of threads that lie farthest apart: those are the
@@ -268,7 +291,7 @@ impl History {
         true
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         size_of_val(self.stamps.as_slice()) + size_of_val(self.entries.as_slice())
     }
 

@@ -24,6 +24,8 @@ mod memory;
 mod report;
 mod shadow;
 mod signal;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;
