@@ -1,7 +1,49 @@
 //! The backend traits of symgpu, and the safe API above them.
+//!
+//! Programs depend on the `symgpu` crate, which re-exports this API and chooses a backend. Backends
+//! implement [`raw`]. Libraries that queue work of their own build on [`extend`].
+//!
+//! - **Lifetimes are automatic.** Memory outlives the queued work and the graphs that use it, whatever is
+//!   dropped or forgotten, and no drop waits for a device or a peer.
+//! - **Ordering is explicit.** Streams are ordered against each other by [`Event`]s.
+//! - **Nothing hangs.** Every wait has a deadline.
 
+mod device;
+mod dma;
 pub mod driver;
 mod error;
+mod interop;
+mod kernel;
+mod lifetime;
+mod matmul;
+mod memory;
+mod multicast;
 pub mod raw;
+mod stream;
+mod team;
 
+pub use bytemuck::{Pod, Zeroable};
+pub use device::*;
+#[allow(unused_imports)]
+pub use dma::*;
 pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+#[allow(unused_imports)]
+pub use interop::*;
+pub use kernel::*;
+#[allow(unused_imports)]
+pub use matmul::*;
+pub use memory::*;
+#[allow(unused_imports)]
+pub use multicast::*;
+pub use raw::{DeviceInfo, Launch, Priority, Source, Uuid};
+pub use stream::*;
+#[allow(unused_imports)]
+pub use team::*;
+
+/// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
+pub mod extend {
+    pub use crate::kernel::arguments::Arguments;
+    pub use crate::lifetime::{Fate, Held, Serial, Usage};
+    pub use crate::memory::words::HostWords;
+}

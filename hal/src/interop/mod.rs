@@ -1,0 +1,1 @@
+//! Sharing memory, streams and events with other libraries.

@@ -1,0 +1,109 @@
+//! What can be passed to a kernel.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::lifetime::Usage;
+use crate::raw::RawArguments;
+use crate::{AsView, Pod, Result, View, ViewMut, bf16, f16};
+
+/// Something that a kernel can take: a number, a buffer or view (as a pointer), a team, or a [`ByValue`].
+pub trait Argument {
+    /// Adds its bytes, and notes what the launch must keep alive.
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()>;
+}
+
+/// A launch's arguments as they are gathered.
+#[derive(Default)]
+pub struct Arguments<'a> {
+    bytes: SmallVec<[u8; 256]>,
+    fields: SmallVec<[Range<usize>; 16]>,
+    usage: Usage<'a>,
+}
+
+impl<'a> Arguments<'a> {
+    /// Adds one parameter. A struct must have the layout and the alignment of the kernel's.
+    #[inline]
+    pub fn value<T: Pod>(&mut self, value: T) -> &mut Self {
+        let start = self.bytes.len().next_multiple_of(align_of::<T>());
+        self.bytes.resize(start, 0);
+        self.bytes.extend_from_slice(bytemuck::bytes_of(&value));
+        self.fields.push(start..self.bytes.len());
+        self
+    }
+
+    /// Adds a pointer to `view`, and keeps its memory.
+    #[inline]
+    pub fn pointer<T: Pod>(&mut self, view: View<'a, T>) -> &mut Self {
+        self.usage.touch(view);
+        self.value(view.address())
+    }
+
+    /// What the launch uses, for memory that a parameter refers to.
+    #[inline]
+    pub fn usage(&mut self) -> &mut Usage<'a> {
+        &mut self.usage
+    }
+
+    #[inline]
+    pub(super) fn parts(&self) -> (RawArguments<'_>, &Usage<'a>) {
+        (RawArguments { bytes: &self.bytes, fields: &self.fields }, &self.usage)
+    }
+}
+
+/// A `#[repr(C)]` struct or an array, passed as one parameter.
+#[derive(Clone, Copy, Debug)]
+pub struct ByValue<T>(pub T);
+
+impl<T: Pod> Argument for ByValue<T> {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.value(self.0);
+        Ok(())
+    }
+}
+
+macro_rules! scalars {
+    ($($scalar:ty)*) => {$(
+        impl Argument for $scalar {
+            #[inline]
+            fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+                arguments.value(*self);
+                Ok(())
+            }
+        }
+    )*};
+}
+
+scalars!(u8 i8 u16 i16 u32 i32 u64 i64 usize isize f16 bf16 f32 f64);
+
+impl<T: Pod> Argument for View<'_, T> {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.pointer(*self);
+        Ok(())
+    }
+}
+
+impl<T: Pod> Argument for ViewMut<'_, T> {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.pointer(self.view());
+        Ok(())
+    }
+}
+
+impl<A: Argument + ?Sized> Argument for &A {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        (**self).append_to(arguments)
+    }
+}
+
+impl<A: Argument + ?Sized> Argument for &mut A {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        (**self).append_to(arguments)
+    }
+}

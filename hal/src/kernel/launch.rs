@@ -1,0 +1,110 @@
+//! Checking a launch and queueing it.
+
+use super::arguments::Arguments;
+use super::module::Entry;
+use crate::raw::RawArguments;
+use crate::{Argument, Device, Error, ErrorKind, Kernel, Launch, Result, Stream};
+
+/// What every driver accepts.
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+impl Stream {
+    /// Queues a kernel. The memory of its arguments lives until it is done. An empty grid does nothing.
+    ///
+    /// # Safety
+    ///
+    /// The arguments have the types of the kernel's parameters. The kernel touches only their memory, within
+    /// bounds, and writes no pinned buffer of which the host holds a slice. Every wait in it is bounded.
+    #[track_caller]
+    pub unsafe fn launch(&self, kernel: &Kernel, launch: Launch, arguments: &[&dyn Argument]) -> Result<()> {
+        self.platform().call("Stream::launch", || {
+            let mut gathered = Arguments::default();
+            for argument in arguments {
+                argument.append_to(&mut gathered)?;
+            }
+            gathered.usage().keep(&kernel.module);
+            let (raw, usage) = gathered.parts();
+            self.platform().require_same(&kernel.module.platform)?;
+            check_shape(self.device(), kernel, &launch)?;
+            check_arguments(&kernel.entry, raw)?;
+            self.enqueue(usage, |backend, stream| {
+                if launch.grid.contains(&0) {
+                    return Ok(());
+                }
+                // SAFETY: the caller answers for the kernel, and `usage` keeps its code and memory.
+                unsafe { backend.launch(stream, kernel.entry.raw, &launch, raw) }
+            })
+        })
+    }
+}
+
+fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> {
+    let (limits, Entry { name, raw, info }) = (device.info(), &*kernel.entry);
+    let Launch { grid, block, shared_memory, cooperative } = *launch;
+    if raw.device != device.ordinal() {
+        let home = raw.device;
+        return Err(Error::invalid(format!(
+            "{name} is loaded on device {home}; load it on the stream's device"
+        )));
+    }
+    let fits = |shape: [u32; 3], most: [u32; 3]| (0..3).all(|axis| shape[axis] <= most[axis]);
+    let volume = |shape: [u32; 3]| shape.into_iter().map(u128::from).product::<u128>();
+    let most_threads = info.max_threads_per_block.unwrap_or(u32::MAX).min(limits.max_threads_per_block);
+    if !fits(block, limits.max_block) || !(1..=most_threads.into()).contains(&volume(block)) {
+        return Err(Error::invalid(format!(
+            "{name} cannot have a block of {block:?}; use 1 to {most_threads} threads, within {:?}",
+            limits.max_block
+        )));
+    }
+    if !fits(grid, limits.max_grid) {
+        let most = limits.max_grid;
+        return Err(Error::invalid(format!(
+            "{name} cannot have a grid of {grid:?}; keep it within {most:?}"
+        )));
+    }
+    let most_shared = limits.max_shared_memory_per_block.saturating_sub(info.static_shared_memory);
+    if shared_memory > most_shared {
+        return Err(Error::invalid(format!(
+            "{name} asks for {shared_memory} bytes of dynamic shared memory; at most {most_shared} fit"
+        )));
+    }
+    if cooperative {
+        if !limits.cooperative_launch {
+            return Err(Error::unsupported("this device has no cooperative launch"));
+        }
+        let each = kernel.blocks_per_multiprocessor(volume(block) as u32, shared_memory)?;
+        let resident = u128::from(each) * u128::from(limits.multiprocessors);
+        if volume(grid) > resident {
+            let cause =
+                format!("a cooperative grid of {grid:?} cannot be resident; {name} fits {resident} blocks");
+            return Err(Error::new(ErrorKind::LimitExceeded, cause));
+        }
+    }
+    Ok(())
+}
+
+fn check_arguments(Entry { name, info, .. }: &Entry, arguments: RawArguments<'_>) -> Result<()> {
+    let RawArguments { bytes, fields } = arguments;
+    if bytes.len() > MAX_ARGUMENT_BYTES {
+        return Err(Error::invalid(format!(
+            "the arguments of {name} take {} bytes, past the limit of {MAX_ARGUMENT_BYTES}; pass a buffer",
+            bytes.len()
+        )));
+    }
+    let Some(sizes) = &info.parameter_sizes else { return Ok(()) };
+    if sizes.len() != fields.len() {
+        return Err(Error::invalid(format!(
+            "{name} takes {} arguments and was given {}",
+            sizes.len(),
+            fields.len()
+        )));
+    }
+    match sizes.iter().zip(fields).position(|(&size, field)| size != field.len()) {
+        None => Ok(()),
+        Some(index) => Err(Error::invalid(format!(
+            "parameter {index} of {name} has {} bytes and its argument {}; pass the type that the kernel declares",
+            sizes[index],
+            fields[index].len()
+        ))),
+    }
+}

@@ -1,0 +1,159 @@
+//! Loaded device code.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::lifetime::{Held, Reach, Uses};
+use crate::raw::{Backend, KernelInfo, RawKernel, RawModule};
+use crate::{Device, Error, ErrorKind, Platform, Result, Source};
+
+/// Device code, loaded on one device. Its kernels, and the work that runs them, keep it loaded.
+///
+/// Loading can wait for running kernels, so get modules and their kernels before any rank starts to wait.
+#[derive(Clone)]
+pub struct Module(Held<Loaded>);
+
+pub(super) struct Loaded {
+    pub platform: Platform,
+    raw: RawModule,
+    entries: Mutex<FxHashMap<String, Arc<Entry>>>,
+}
+
+pub(super) struct Entry {
+    pub name: String,
+    pub raw: RawKernel,
+    pub info: KernelInfo,
+}
+
+/// A kernel that is ready to [launch](crate::Stream::launch). Clones are cheap.
+#[derive(Clone)]
+pub struct Kernel {
+    pub(super) module: Held<Loaded>,
+    pub(super) entry: Arc<Entry>,
+}
+
+impl Device {
+    /// Loads PTX text. A byte-order mark and trailing NULs are ignored.
+    #[track_caller]
+    pub fn load_ptx(&self, ptx: impl AsRef<[u8]>) -> Result<Module> {
+        self.platform().call("Device::load_ptx", || {
+            let ptx = ptx.as_ref();
+            let ptx = ptx.strip_prefix("\u{feff}".as_bytes()).unwrap_or(ptx);
+            let text = &ptx[..ptx.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+            let refuse = |cause| Err(Error::new(ErrorKind::InvalidKernel, cause));
+            if self.info().ptx_target.is_none() {
+                return Err(Error::unsupported("this device does not run PTX; use Device::compile on the source"));
+            }
+            match text.first() {
+                None => refuse("the PTX is empty"),
+                Some(first) if text.contains(&0) || !(b"/.#".contains(first) || first.is_ascii_whitespace()) => {
+                    refuse("this is not PTX text; pass PTX (nvcc -ptx), or load a cubin with Device::load_binary")
+                }
+                // SAFETY: no binary format starts as this does, so the driver takes it as text.
+                Some(_) => unsafe { self.load(text) },
+            }
+        })
+    }
+
+    /// Loads a cubin, a fatbin or a code object.
+    ///
+    /// # Safety
+    ///
+    /// The image is whole and well formed: drivers trust the sizes in its header.
+    #[track_caller]
+    pub unsafe fn load_binary(&self, image: &[u8]) -> Result<Module> {
+        self.platform().call("Device::load_binary", || match image {
+            [] => Err(Error::new(ErrorKind::InvalidKernel, "the image is empty")),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.load(image) },
+        })
+    }
+
+    /// Compiles source for this device and loads it. An error holds the compiler's log.
+    #[track_caller]
+    pub fn compile(&self, source: &Source) -> Result<Module> {
+        self.platform().call("Device::compile", || {
+            let _span = tracing::debug_span!("compile", source.name).entered();
+            let image = self.platform().backend().compile(self.ordinal(), source)?;
+            // SAFETY: the backend's own compiler made the image.
+            unsafe { self.load(&image) }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`load_binary`](Self::load_binary).
+    unsafe fn load(&self, image: &[u8]) -> Result<Module> {
+        let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
+        let platform = self.platform();
+        // SAFETY: the caller's promise.
+        let raw = unsafe { platform.backend().load_module(self.ordinal(), image) }?;
+        Ok(Module(Held::new(platform, Loaded { platform: platform.clone(), raw, entries: Mutex::default() })))
+    }
+}
+
+impl Module {
+    /// The kernel with this name, which `extern "C"` keeps as it is in the source.
+    #[track_caller]
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let Loaded { platform, raw, entries } = &*self.0;
+        platform.call("Module::kernel", || {
+            let mut entries = entries.lock();
+            let entry = match entries.get(name) {
+                Some(entry) => entry.clone(),
+                None => {
+                    // SAFETY: `self` keeps the module.
+                    let (raw, info) = unsafe { platform.backend().kernel(*raw, name) }?;
+                    let entry = Arc::new(Entry { name: name.to_owned(), raw, info });
+                    entries.insert(name.to_owned(), entry.clone());
+                    entry
+                }
+            };
+            Ok(Kernel { module: self.0.clone(), entry })
+        })
+    }
+}
+
+impl Kernel {
+    /// Its name in the module.
+    pub fn name(&self) -> &str {
+        &self.entry.name
+    }
+
+    /// How many blocks of `threads` threads and this much dynamic shared memory fit on one multiprocessor.
+    #[track_caller]
+    pub fn blocks_per_multiprocessor(&self, threads: u32, shared_memory: usize) -> Result<u32> {
+        let platform = &self.module.platform;
+        platform.call("Kernel::blocks_per_multiprocessor", || match threads {
+            0 => Err(Error::invalid("a block needs at least one thread")),
+            // SAFETY: `self` keeps the module.
+            _ => unsafe {
+                platform.backend().blocks_per_multiprocessor(self.entry.raw, threads, shared_memory)
+            },
+        })
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: `Held` drops this once no kernel, queued work or graph uses the module.
+        let unload = move |backend: &dyn Backend| unsafe { backend.unload_module(raw) };
+        self.platform.free_after(Uses::default(), Reach::Card(raw.device), unload);
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "module {:#x} on device {}", self.0.raw.id, self.0.raw.device)
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "kernel {} on device {}", self.entry.name, self.entry.raw.device)
+    }
+}

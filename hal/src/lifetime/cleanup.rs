@@ -1,0 +1,164 @@
+//! Releasing what was dropped, without making the dropper wait.
+//!
+//! A driver's free can wait for every running kernel. If one of them waits for the freeing rank, that is a
+//! deadlock. So frees run on a thread of their own, and only while no waiting work is queued on the card.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use super::backlog::{Backlog, Chore};
+use super::{Timeline, Uses};
+use crate::raw::{Backend, Ordinal, Wait};
+use crate::{Platform, Result};
+
+/// Whose kernels a free may wait for.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Card(Ordinal),
+    /// Every card's: pinned memory and segments are mapped on all of them.
+    Everywhere,
+}
+
+pub(crate) struct Cleanup {
+    cards: Vec<CardActivity>,
+    followers: Arc<Backlog<Follower>>,
+    frees: Arc<Backlog<Free>>,
+}
+
+#[derive(Default)]
+struct CardActivity {
+    /// Shared while waiting work is queued, exclusive during a free.
+    gate: RwLock<()>,
+    timelines: Mutex<Vec<Weak<Timeline>>>,
+}
+
+struct Follower {
+    uses: Uses,
+    action: Box<dyn FnOnce() + Send>,
+}
+
+struct Free {
+    reach: Reach,
+    action: Box<DriverCall>,
+}
+
+type DriverCall = dyn FnOnce(&dyn Backend) -> Result<()> + Send;
+
+impl Chore for Follower {
+    fn is_due(&self, _: &Platform) -> bool {
+        self.uses.are_over()
+    }
+
+    fn run(self, _: &Platform) -> Option<Self> {
+        (self.action)();
+        None
+    }
+}
+
+impl Chore for Free {
+    fn is_due(&self, platform: &Platform) -> bool {
+        platform.cleanup().within(self.reach).iter().all(CardActivity::is_quiet)
+    }
+
+    fn run(self, platform: &Platform) -> Option<Self> {
+        let cards = platform.cleanup().within(self.reach);
+        let gates: Option<Vec<_>> = cards.iter().map(|card| card.gate.try_write()).collect();
+        if gates.is_none() || !self.is_due(platform) {
+            return Some(self);
+        }
+        log_failure((self.action)(platform.backend()));
+        None
+    }
+}
+
+impl CardActivity {
+    fn is_quiet(&self) -> bool {
+        self.timelines.lock().iter().filter_map(Weak::upgrade).all(|timeline| timeline.is_quiet())
+    }
+}
+
+impl Cleanup {
+    pub fn new(devices: usize) -> Self {
+        Self {
+            cards: (0..devices).map(|_| CardActivity::default()).collect(),
+            followers: Backlog::new("janitor"),
+            frees: Backlog::new("reaper"),
+        }
+    }
+
+    pub fn register(&self, timeline: &Arc<Timeline>) {
+        let mut timelines = self.cards[timeline.raw.device].timelines.lock();
+        timelines.retain(|timeline| timeline.strong_count() > 0);
+        timelines.push(Arc::downgrade(timeline));
+    }
+
+    /// Keeps frees away while waiting work is queued on `device`.
+    #[inline]
+    pub fn hold_frees(&self, device: Ordinal) -> RwLockReadGuard<'_, ()> {
+        self.cards[device].gate.read()
+    }
+
+    pub fn is_settled(&self) -> bool {
+        // A follower can add a free, and a free can drop something that adds a follower.
+        self.followers.is_empty() && self.frees.is_empty() && self.followers.is_empty()
+    }
+
+    fn within(&self, reach: Reach) -> &[CardActivity] {
+        match reach {
+            Reach::Card(device) => &self.cards[device..=device],
+            Reach::Everywhere => &self.cards,
+        }
+    }
+}
+
+impl Platform {
+    /// Runs `action`, which must not block, once `uses` are over: here if that is known, or else on a thread.
+    pub(crate) fn after(&self, uses: Uses, action: impl FnOnce() + Send + 'static) {
+        if uses.are_known_before(None) {
+            action();
+        } else {
+            self.cleanup().followers.push(self, Follower { uses, action: Box::new(action) });
+        }
+    }
+
+    /// Gives something back to the driver once `uses` are over and no kernel within `reach` waits.
+    pub(crate) fn free_after(
+        &self,
+        uses: Uses,
+        reach: Reach,
+        action: impl FnOnce(&dyn Backend) -> Result<()> + Send + 'static,
+    ) {
+        let platform = self.clone();
+        let free = Free { reach, action: Box::new(action) };
+        self.after(uses, move || platform.cleanup().frees.push(&platform, free));
+    }
+
+    /// Finishes the drops whose work is done, so that the caller sees their effect. It frees nothing.
+    pub(crate) fn collect(&self) {
+        let followers = &self.cleanup().followers;
+        followers.run_due(self);
+        if followers.is_running() {
+            self.wait_briefly(Duration::from_secs(1), || !followers.is_running());
+        }
+    }
+
+    /// Gives the pending frees up to `patience` to happen.
+    pub(crate) fn await_frees(&self, patience: Duration) {
+        self.collect();
+        self.wait_briefly(patience, || self.cleanup().is_settled());
+    }
+
+    fn wait_briefly(&self, patience: Duration, mut ready: impl FnMut() -> bool + Send) {
+        let wait = Wait::idle(&"the clean-up threads", Duration::from_micros(200));
+        self.host().wait(wait.until(self.now() + patience), &mut ready);
+    }
+}
+
+/// A release has no caller to return its error to.
+pub(crate) fn log_failure(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!(%error, "a resource could not be released");
+    }
+}

@@ -1,0 +1,25 @@
+//! How memory outlives the work that uses it.
+//!
+//! Each stream numbers its work on a [`Timeline`], and each resource notes in [`Uses`] the last number that
+//! used it on each stream. That costs no driver call. Only when somebody needs to know whether a number has
+//! passed is an event recorded and queried. What is dropped too early waits in [`Cleanup`].
+
+mod backlog;
+mod cleanup;
+mod fate;
+mod held;
+mod recording;
+mod serial;
+mod timeline;
+mod usage;
+mod uses;
+
+pub(crate) use cleanup::{Cleanup, Reach, log_failure};
+pub use fate::Fate;
+pub use held::Held;
+pub(crate) use recording::{Recorded, Recording};
+pub use serial::Serial;
+pub(crate) use timeline::{Timeline, TimelineState};
+pub use usage::Usage;
+pub(crate) use usage::{Place, Resource};
+pub(crate) use uses::Uses;

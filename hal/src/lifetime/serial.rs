@@ -1,0 +1,28 @@
+//! Work that must not overlap, whichever streams it is on.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Timeline;
+
+/// Orders all work that [names it](super::Usage::serialize), graph launches included, as it was queued.
+///
+/// It is for state that a library hides from its users, such as a communicator's scratch memory, which they
+/// cannot know to protect with an event. It costs nothing while the work stays on one stream.
+#[derive(Clone, Default)]
+pub struct Serial(pub(super) Arc<Mutex<Option<LastWork>>>);
+
+type LastWork = (Arc<Timeline>, u64);
+
+impl Serial {
+    /// One that no work has named yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Its identity, and the order in which several are locked.
+    pub(super) fn key(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}

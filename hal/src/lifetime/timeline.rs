@@ -1,0 +1,203 @@
+//! How far a stream has got.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::fate::Watchlist;
+use super::recording::Recording;
+use crate::raw::{RawEvent, RawStream};
+use crate::{ErrorKind, Platform, Result};
+
+/// Past this many markers, adding one first looks whether the older half has passed.
+const MARKERS_BEFORE_POLLING: usize = 64;
+
+/// A stream's work, numbered from 1.
+pub(crate) struct Timeline {
+    pub platform: Platform,
+    pub raw: RawStream,
+    completed: AtomicU64,
+    /// The last work that may wait for a peer or the host.
+    last_waiting: AtomicU64,
+    capturing: AtomicBool,
+    /// Held while work is queued, which can block on a full stream. Pollers therefore only try it.
+    pub state: Mutex<TimelineState>,
+    pub watchlist: Watchlist,
+}
+
+#[derive(Default)]
+pub(crate) struct TimelineState {
+    pub submitted: u64,
+    recording: Option<Arc<Recording>>,
+    /// Events that stand for a number, oldest first.
+    markers: VecDeque<(u64, RawEvent)>,
+    spare_events: Vec<RawEvent>,
+    closed: bool,
+}
+
+impl TimelineState {
+    pub fn recording(&self) -> Option<&Arc<Recording>> {
+        self.recording.as_ref()
+    }
+}
+
+impl Timeline {
+    pub fn new(platform: &Platform, raw: RawStream) -> Arc<Self> {
+        let timeline = Arc::new(Self {
+            platform: platform.clone(),
+            raw,
+            completed: AtomicU64::new(0),
+            last_waiting: AtomicU64::new(0),
+            capturing: AtomicBool::new(false),
+            state: Mutex::default(),
+            watchlist: Watchlist::default(),
+        });
+        platform.cleanup().register(&timeline);
+        timeline
+    }
+
+    /// Whether `number` is already known to have passed. It makes no driver call.
+    #[inline]
+    pub fn is_known_done(&self, number: u64) -> bool {
+        self.completed.load(Ordering::Acquire) >= number
+    }
+
+    /// Whether work up to `number` can no longer touch memory. It never blocks, and says no when in doubt.
+    pub fn is_done(&self, number: u64) -> bool {
+        if self.is_known_done(number) {
+            return true;
+        }
+        let Some(mut state) = self.state.try_lock() else { return false };
+        self.poll(&mut state, number).unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
+    }
+
+    /// Asks the driver whether `number` has passed.
+    pub fn poll(&self, state: &mut TimelineState, number: u64) -> Result<bool> {
+        if self.is_known_done(number) {
+            return Ok(true);
+        }
+        let index = self.cover(state, number)?;
+        let (covered, event) = state.markers[index];
+        // SAFETY: markers live until the timeline closes, and a closed one is known to be done.
+        let done = unsafe { self.platform.backend().query_event(event) }?;
+        if done {
+            state.spare_events.extend(state.markers.drain(..=index).map(|(_, event)| event));
+            self.complete(covered);
+        }
+        Ok(done)
+    }
+
+    /// Notes that this thread has seen `number` pass.
+    pub fn complete(&self, number: u64) {
+        self.platform.inspect(|inspector| inspector.release(self.key()));
+        self.completed.fetch_max(number, Ordering::AcqRel);
+    }
+
+    /// Lets a checker know that this thread relies on what other threads have seen pass.
+    pub fn acquire(&self) {
+        self.platform.inspect(|inspector| inspector.acquire(self.key()));
+    }
+
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// The index of the first marker at or after `number`, recorded now if there is none.
+    fn cover(&self, state: &mut TimelineState, number: u64) -> Result<usize> {
+        let index = state.markers.partition_point(|&(covered, _)| covered < number);
+        if index == state.markers.len() {
+            let event = self.record_event(state)?;
+            state.markers.push_back((state.submitted, event));
+        }
+        Ok(index)
+    }
+
+    /// Marks the end of the queue now, so that work queued later does not delay the answer for it.
+    pub fn mark(&self, state: &mut TimelineState) -> Result<()> {
+        if state.markers.len() >= MARKERS_BEFORE_POLLING {
+            self.poll(state, state.markers[MARKERS_BEFORE_POLLING / 2].0)?;
+        }
+        if !self.is_known_done(state.submitted) {
+            self.cover(state, state.submitted)?;
+        }
+        Ok(())
+    }
+
+    /// Holds `follower` until `number` has passed.
+    pub fn precede(&self, number: u64, follower: RawStream) -> Result<()> {
+        let mut state = self.state.lock();
+        if self.is_known_done(number) {
+            self.acquire();
+            return Ok(());
+        }
+        let index = self.cover(&mut state, number)?;
+        // SAFETY: the marker is live, and the caller is queueing on `follower`.
+        unsafe { self.platform.backend().wait_event(follower, state.markers[index].1) }
+    }
+
+    /// Records an untimed event, which goes back through [`recycle`](Self::recycle).
+    pub fn record_event(&self, state: &mut TimelineState) -> Result<RawEvent> {
+        let backend = self.platform.backend();
+        let event = match state.spare_events.pop() {
+            Some(event) => event,
+            None => backend.create_event(self.raw.device, false)?,
+        };
+        // SAFETY: only an open timeline has work that is not known to be done, so its stream is live.
+        unsafe { backend.record_event(event, self.raw) }.inspect_err(|_| state.spare_events.push(event))?;
+        Ok(event)
+    }
+
+    pub fn recycle(&self, event: RawEvent) {
+        match self.state.try_lock() {
+            Some(mut state) if !state.closed && state.spare_events.len() < MARKERS_BEFORE_POLLING => {
+                state.spare_events.push(event);
+            }
+            _ => self.destroy_event(event),
+        }
+    }
+
+    /// Destroys an event that its owner has given up.
+    pub fn destroy_event(&self, event: RawEvent) {
+        // SAFETY: the owner does not use it again.
+        super::cleanup::log_failure(unsafe { self.platform.backend().destroy_event(event) });
+    }
+
+    /// Starts or ends this stream's part in a capture. Earlier work must have been [marked](Self::mark).
+    pub fn set_recording(&self, state: &mut TimelineState, recording: Option<Arc<Recording>>) {
+        self.capturing.store(recording.is_some(), Ordering::Release);
+        state.recording = recording;
+    }
+
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        self.capturing.load(Ordering::Acquire)
+    }
+
+    pub fn note_waiting(&self, number: u64) {
+        self.last_waiting.store(number, Ordering::Release);
+    }
+
+    pub fn may_be_waiting(&self) -> bool {
+        !self.is_known_done(self.last_waiting.load(Ordering::Acquire))
+    }
+
+    /// Whether a driver call that waits for this stream is sure to return.
+    pub fn is_quiet(&self) -> bool {
+        !self.is_capturing() && self.is_done(self.last_waiting.load(Ordering::Acquire))
+    }
+
+    /// Gives the events back, once all work is done and no more can come.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.closed = true;
+        self.completed.store(u64::MAX, Ordering::Release);
+        let TimelineState { markers, spare_events, .. } = &mut *state;
+        for event in markers.drain(..).map(|(_, event)| event).chain(spare_events.drain(..)) {
+            self.destroy_event(event);
+        }
+        drop(state);
+        self.watchlist.clear();
+    }
+}

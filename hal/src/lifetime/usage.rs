@@ -1,0 +1,178 @@
+//! What one piece of work uses, and queueing it with that on record.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Fate, Held, Serial, Timeline, TimelineState, Uses};
+use crate::raw::Ordinal;
+use crate::{Error, Platform, Pod, Result, View};
+
+/// Where a resource can be used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device(Ordinal),
+    Pinned,
+    Anywhere,
+}
+
+/// Something that queued work can use.
+pub(crate) trait Resource: Send + Sync + 'static {
+    fn platform(&self) -> &Platform;
+    fn uses(&self) -> &Mutex<Uses>;
+    fn place(&self) -> Place;
+}
+
+/// A borrowed `Arc` of any resource, which is cloned only for a capture.
+pub(super) trait Keep: Sync {
+    fn resource(&self) -> &dyn Resource;
+    fn share(&self) -> Arc<dyn Any + Send + Sync>;
+}
+
+impl<R: Resource> Keep for Arc<R> {
+    fn resource(&self) -> &dyn Resource {
+        &**self
+    }
+
+    fn share(&self) -> Arc<dyn Any + Send + Sync> {
+        self.clone()
+    }
+}
+
+/// What one piece of work uses and depends on. See [`Stream::submit`](crate::Stream::submit).
+#[derive(Default)]
+pub struct Usage<'a> {
+    pub(super) kept: SmallVec<[&'a dyn Keep; 8]>,
+    pub(super) fates: SmallVec<[&'a Arc<dyn Fate>; 2]>,
+    pub(super) serials: SmallVec<[&'a Serial; 2]>,
+    pub(super) waits: bool,
+    crosses_devices: bool,
+}
+
+impl<'a> Usage<'a> {
+    /// Work that uses nothing.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The work reads or writes this memory, which is pinned or on the stream's device.
+    #[inline]
+    pub fn touch<T: Pod>(&mut self, view: View<'a, T>) -> &mut Self {
+        self.kept.push(view.allocation());
+        self
+    }
+
+    /// The work needs this value alive.
+    #[inline]
+    pub fn keep<T: Send + Sync>(&mut self, held: &'a Held<T>) -> &mut Self {
+        self.kept.push(&held.0);
+        self
+    }
+
+    /// The work's results are good only if `fate` has not failed. Once it has, the work is refused.
+    pub fn depend_on(&mut self, fate: &'a Arc<dyn Fate>) -> &mut Self {
+        self.fates.push(fate);
+        self
+    }
+
+    /// The work may wait for a peer or for the host, so nothing may be freed on its card until it is done.
+    pub fn may_wait(&mut self) -> &mut Self {
+        self.waits = true;
+        self
+    }
+
+    /// The work runs after all earlier work that named `serial`.
+    pub fn serialize(&mut self, serial: &'a Serial) -> &mut Self {
+        if let Err(index) = self.serials.binary_search_by_key(&serial.key(), |named| named.key()) {
+            self.serials.insert(index, serial);
+        }
+        self
+    }
+
+    /// The work is a copy, which can reach every device's memory.
+    pub(crate) fn cross_devices(&mut self) -> &mut Self {
+        self.crosses_devices = true;
+        self
+    }
+
+    /// Refuses work that cannot run on `timeline`, and says whether it touches pinned memory.
+    #[inline]
+    fn validate(&self, timeline: &Timeline) -> Result<bool> {
+        let mut pinned = false;
+        for kept in &self.kept {
+            let resource = kept.resource();
+            timeline.platform.require_same(resource.platform())?;
+            match resource.place() {
+                Place::Device(home) if home != timeline.raw.device && !self.crosses_devices => {
+                    return Err(Error::invalid(format!(
+                        "a buffer is on device {home} and the stream on device {}; copy it over first",
+                        timeline.raw.device
+                    )));
+                }
+                place => pinned |= place == Place::Pinned,
+            }
+        }
+        for fate in &self.fates {
+            fate.check().inspect_err(|_| timeline.watchlist.reported(fate))?;
+        }
+        Ok(pinned)
+    }
+}
+
+impl Timeline {
+    /// Notes `usage` for the next piece of work, which `enqueue` then queues.
+    #[inline]
+    pub fn submit<R>(
+        self: &Arc<Self>,
+        usage: &Usage<'_>,
+        enqueue: impl FnOnce(&mut TimelineState) -> Result<R>,
+    ) -> Result<R> {
+        let pinned = usage.validate(self)?;
+        let _no_frees = usage.waits.then(|| self.platform.cleanup().hold_frees(self.raw.device));
+        let mut serials: SmallVec<[_; 2]> = SmallVec::new();
+        if !usage.serials.is_empty() {
+            match self.current_recording() {
+                Some(recording) => recording.serialize(self, &usage.serials)?,
+                None => serials.extend(usage.serials.iter().map(|serial| serial.0.lock())),
+            }
+        }
+        for (last, number) in serials.iter().filter_map(|last| last.as_ref()) {
+            if !Arc::ptr_eq(last, self) {
+                last.precede(*number, self.raw)?;
+            }
+        }
+
+        let mut state = self.state.lock();
+        if let Some(recording) = state.recording() {
+            recording.note(usage);
+            return enqueue(&mut state);
+        }
+        // Noted first: a call that fails or panics may still have queued something.
+        state.submitted += 1;
+        let number = state.submitted;
+        for kept in &usage.kept {
+            kept.resource().uses().lock().note(self, number);
+        }
+        for fate in &usage.fates {
+            self.watchlist.add(fate, number);
+        }
+        for last in &mut serials {
+            match &mut **last {
+                Some((timeline, last)) if Arc::ptr_eq(timeline, self) => *last = number,
+                other => *other = Some((self.clone(), number)),
+            }
+        }
+        if usage.waits {
+            self.note_waiting(number);
+        }
+        let result = enqueue(&mut state)?;
+        if pinned {
+            // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
+            let _ = self.mark(&mut state);
+        }
+        Ok(result)
+    }
+}

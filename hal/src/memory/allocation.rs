@@ -1,0 +1,140 @@
+//! The memory behind a buffer of any kind.
+
+use std::any::Any;
+use std::mem;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::pool::{Block, Pool};
+use crate::lifetime::{Place, Resource, Uses};
+use crate::raw::{ALIGNMENT, Address};
+use crate::{Error, Platform, Result};
+
+/// A range of memory with the work that uses it. Buffers and graphs share it.
+pub(crate) struct Allocation {
+    pub platform: Platform,
+    pub address: Address,
+    pub bytes: usize,
+    pub place: Place,
+    pub uses: Mutex<Uses>,
+    origin: Origin,
+}
+
+enum Origin {
+    None,
+    Pool(Arc<Pool>, Block),
+    /// Dropped once the uses are over.
+    Owner(Box<dyn Any + Send + Sync>),
+}
+
+impl Allocation {
+    pub fn empty(platform: &Platform, place: Place) -> Arc<Self> {
+        Self::new(platform, 0, 0, place, Uses::default(), Origin::None)
+    }
+
+    #[inline]
+    pub(super) fn pooled(pool: &Arc<Pool>, block: Block, bytes: usize, uses: Uses) -> Arc<Self> {
+        Self::new(
+            &pool.platform,
+            block.address(),
+            bytes,
+            pool.place(),
+            uses,
+            Origin::Pool(pool.clone(), block),
+        )
+    }
+
+    /// Memory that stays valid until `owner` is dropped. That drop must not block.
+    ///
+    /// # Safety
+    ///
+    /// The range is valid in `place` for as long as `owner` lives.
+    #[allow(dead_code)]
+    pub unsafe fn owned(
+        platform: &Platform,
+        address: Address,
+        bytes: usize,
+        place: Place,
+        owner: impl Any + Send + Sync,
+    ) -> Arc<Self> {
+        Self::new(platform, address, bytes, place, Uses::default(), Origin::Owner(Box::new(owner)))
+    }
+
+    #[inline]
+    fn new(
+        platform: &Platform,
+        address: Address,
+        bytes: usize,
+        place: Place,
+        uses: Uses,
+        origin: Origin,
+    ) -> Arc<Self> {
+        Arc::new(Self { platform: platform.clone(), address, bytes, place, uses: Mutex::new(uses), origin })
+    }
+
+    #[allow(dead_code)]
+    pub fn owner<O: Any>(&self) -> Option<&O> {
+        match &self.origin {
+            Origin::Owner(owner) => owner.downcast_ref(),
+            _ => None,
+        }
+    }
+
+    /// Where the host sees pooled pinned memory.
+    pub fn host(&self) -> Option<NonNull<u8>> {
+        match &self.origin {
+            Origin::Pool(_, block) => block.host(),
+            _ => None,
+        }
+    }
+
+    pub fn label(&self, label: &str) {
+        if self.bytes > 0 {
+            self.platform.inspect(|inspector| inspector.label_memory(self.address, label));
+        }
+    }
+}
+
+impl Resource for Allocation {
+    #[inline]
+    fn platform(&self) -> &Platform {
+        &self.platform
+    }
+
+    #[inline]
+    fn uses(&self) -> &Mutex<Uses> {
+        &self.uses
+    }
+
+    #[inline]
+    fn place(&self) -> Place {
+        self.place
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let uses = mem::take(self.uses.get_mut());
+        match mem::replace(&mut self.origin, Origin::None) {
+            Origin::None => {}
+            Origin::Pool(pool, block) => pool.give_back(block, uses),
+            Origin::Owner(owner) => self.platform.after(uses, move || drop(owner)),
+        }
+    }
+}
+
+/// The size of `len` elements, or why no buffer can hold them.
+#[inline]
+pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
+    let (size, align) = (size_of::<T>(), align_of::<T>());
+    if align > ALIGNMENT {
+        return Err(Error::invalid(format!(
+            "elements need an alignment of {align}; at most {ALIGNMENT} is offered"
+        )));
+    }
+    len.checked_mul(size).filter(|&bytes| bytes <= isize::MAX as usize).ok_or_else(|| {
+        Error::invalid(format!("the size of {len} elements of {size} bytes overflows; ask for fewer"))
+    })
+}

@@ -1,0 +1,15 @@
+//! Buffers, views and the allocator behind them.
+
+pub(crate) mod allocation;
+mod buffer;
+mod pinned;
+mod policy;
+pub(crate) mod pool;
+pub(crate) mod view;
+pub(crate) mod words;
+
+pub use buffer::Buffer;
+pub use pinned::Pinned;
+pub use policy::{NoGrowth, Uncached};
+pub use pool::MemoryUsage;
+pub use view::{AsView, AsViewMut, View, ViewMut};

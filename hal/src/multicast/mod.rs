@@ -1,0 +1,1 @@
+//! Multicast buffers.

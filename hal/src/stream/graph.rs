@@ -1,0 +1,135 @@
+//! Capturing work once and replaying it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::queue::during_capture;
+use crate::lifetime::{Held, Reach, Recorded, Recording, Usage, Uses};
+use crate::raw::{RawEvent, RawGraph};
+use crate::{Error, ErrorKind, Platform, Result, Stream};
+
+/// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
+pub struct Graph(Held<Instance>);
+
+struct Instance {
+    platform: Platform,
+    /// Drivers do not let two threads launch one graph at once.
+    raw: Mutex<RawGraph>,
+    recorded: Recorded,
+}
+
+/// Ends the capture however its scope is left.
+struct Scope<'a> {
+    stream: &'a Stream,
+    recording: Option<Arc<Recording>>,
+}
+
+impl Stream {
+    /// Records the work that `body` queues, without running it. [`replay`](Self::replay) runs it.
+    ///
+    /// Another stream joins the capture by waiting for an event recorded in it, and this stream must wait for
+    /// that one in turn before `body` returns. If `body` fails or panics, the streams stay usable.
+    #[track_caller]
+    pub fn capture(&self, body: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        let recording = self.platform().call("Stream::capture", || {
+            let timeline = self.timeline();
+            let _no_frees = self.platform().cleanup().hold_frees(timeline.raw.device);
+            let mut state = timeline.state.lock();
+            if state.recording().is_some() {
+                return Err(during_capture());
+            }
+            timeline.mark(&mut state)?;
+            // SAFETY: `self` keeps the stream.
+            unsafe { self.platform().backend().begin_capture(timeline.raw) }?;
+            let recording = Arc::new(Recording::default());
+            recording.admit(self);
+            timeline.set_recording(&mut state, Some(recording.clone()));
+            Ok(recording)
+        })?;
+        let mut scope = Scope { stream: self, recording: Some(recording.clone()) };
+        body(self)?;
+        scope.recording = None;
+        self.platform().call("Stream::capture", || self.end_capture(&recording))
+    }
+
+    fn end_capture(&self, recording: &Recording) -> Result<Graph> {
+        let platform = self.platform();
+        // SAFETY: `self` keeps the stream.
+        let (raw, recorded) =
+            recording.finish(|| unsafe { platform.backend().end_capture(self.timeline().raw) });
+        Ok(Graph(Held::new(
+            platform,
+            Instance { platform: platform.clone(), raw: Mutex::new(raw?), recorded },
+        )))
+    }
+
+    /// Waits for `event`, which was recorded in `recording`.
+    pub(super) fn join_capture(&self, recording: &Arc<Recording>, event: RawEvent) -> Result<()> {
+        let refuse = |cause| Err(Error::new(ErrorKind::InvalidState, cause));
+        let timeline = self.timeline();
+        let mut state = timeline.state.lock();
+        match state.recording() {
+            Some(own) if Arc::ptr_eq(own, recording) => {}
+            Some(_) => return refuse("the event belongs to another capture; record one in this capture"),
+            None if event.device != timeline.raw.device => {
+                return refuse("a capture cannot span devices; capture a graph on each");
+            }
+            None => {
+                timeline.mark(&mut state)?;
+                if !recording.admit(self) {
+                    return refuse(
+                        "the event belongs to a capture that has ended; record one after the launch",
+                    );
+                }
+                timeline.set_recording(&mut state, Some(recording.clone()));
+            }
+        }
+        // SAFETY: the caller borrows both for the call.
+        unsafe { self.platform().backend().wait_event(timeline.raw, event) }
+    }
+
+    /// Queues the work of a graph that was captured on this device.
+    #[track_caller]
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        self.platform().call("Stream::replay", || {
+            self.refuse_capture()?;
+            self.platform().require_same(&graph.0.platform)?;
+            let raw = graph.0.raw.lock();
+            if raw.device != self.device().ordinal() {
+                let cause =
+                    format!("the graph was captured on device {}; replay it on a stream there", raw.device);
+                return Err(Error::invalid(cause));
+            }
+            let mut usage = Usage::new();
+            graph.0.recorded.add_to(usage.keep(&graph.0));
+            // SAFETY: `usage` keeps the graph, which keeps what its work uses.
+            self.enqueue(&usage, |backend, stream| unsafe { backend.launch_graph(stream, *raw) })
+        })
+    }
+}
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        if let Some(recording) = self.recording.take() {
+            // The body's own error or panic is the one to report.
+            let _ = self.stream.end_capture(&recording);
+        }
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let raw = *self.raw.get_mut();
+        // SAFETY: `Held` drops this once the launches are done.
+        let destroy = move |backend: &dyn crate::raw::Backend| unsafe { backend.destroy_graph(raw) };
+        self.platform.free_after(Uses::default(), Reach::Card(raw.device), destroy);
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,194 @@
+//! A stream: making one, queueing on it and waiting for it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::lifetime::{Timeline, Usage, Uses, log_failure};
+use crate::raw::{Backend, RawStream};
+use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Result};
+
+/// A queue of work on one device, which runs in order and later.
+///
+/// Clones are the same stream. Dropping the last one does not wait, and the queued work still runs.
+#[derive(Clone)]
+pub struct Stream {
+    device: Device,
+    queue: Arc<Queue>,
+}
+
+struct Queue {
+    timeline: Arc<Timeline>,
+    timeout: Duration,
+}
+
+/// How to make a stream. See [`Device::stream_with`].
+#[derive(Clone, Debug)]
+pub struct StreamOptions {
+    priority: Priority,
+    timeout: Duration,
+    label: Option<String>,
+}
+
+impl Default for StreamOptions {
+    fn default() -> Self {
+        Self { priority: Priority::Normal, timeout: DEFAULT_TIMEOUT, label: None }
+    }
+}
+
+impl StreamOptions {
+    /// Normal priority, and [`DEFAULT_TIMEOUT`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the priority.
+    #[must_use]
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Sets how long the host waits for the stream and its events. A team's work gets the team's time too.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Names the stream in the mock's reports.
+    #[must_use]
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.label = Some(label.into());
+        self
+    }
+}
+
+impl Device {
+    /// Creates a stream.
+    #[track_caller]
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_with(StreamOptions::new())
+    }
+
+    /// Creates a stream with options.
+    #[track_caller]
+    pub fn stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        let platform = self.platform();
+        platform.call("Device::stream", || {
+            let raw = platform.backend().create_stream(self.ordinal(), options.priority)?;
+            Ok(Stream::owning(self, raw, &options))
+        })
+    }
+}
+
+impl Stream {
+    /// Takes over a raw stream of `device`, and destroys it in the end.
+    pub(crate) fn owning(device: &Device, raw: RawStream, options: &StreamOptions) -> Self {
+        if let Some(label) = &options.label {
+            device.platform().inspect(|inspector| inspector.label_stream(raw, label));
+        }
+        let queue = Queue { timeline: Timeline::new(device.platform(), raw), timeout: options.timeout };
+        Self { device: device.clone(), queue: Arc::new(queue) }
+    }
+
+    /// The device that runs it.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The platform of that device.
+    #[inline]
+    pub fn platform(&self) -> &Platform {
+        self.device.platform()
+    }
+
+    /// Whether work queued now would go into a graph.
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        self.timeline().is_capturing()
+    }
+
+    /// Waits for all work queued so far, and returns the failure of any team that it depends on.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        self.platform().call("Stream::synchronize", || {
+            self.refuse_capture()?;
+            self.record()?.synchronize()
+        })
+    }
+
+    /// Queues work through the raw traits or a vendor's library, and keeps what `usage` names alive for it.
+    ///
+    /// `enqueue` runs with the stream locked. It must not call the safe API, and the handle is good only
+    /// inside it.
+    #[track_caller]
+    #[inline]
+    pub fn submit<R>(
+        &self,
+        operation: &'static str,
+        usage: &Usage<'_>,
+        enqueue: impl FnOnce(&dyn Backend, RawStream) -> Result<R>,
+    ) -> Result<R> {
+        self.platform().call(operation, || self.enqueue(usage, enqueue))
+    }
+
+    /// [`submit`](Self::submit), for a caller that is already inside [`Platform::call`].
+    #[inline]
+    pub(crate) fn enqueue<R>(
+        &self,
+        usage: &Usage<'_>,
+        enqueue: impl FnOnce(&dyn Backend, RawStream) -> Result<R>,
+    ) -> Result<R> {
+        let timeline = self.timeline();
+        timeline.submit(usage, |_| enqueue(timeline.platform.backend(), timeline.raw))
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.queue.timeline
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.queue.timeout
+    }
+
+    /// Refuses a call that a graph cannot hold, before the driver sees it and spoils the capture.
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        if self.is_capturing() { Err(during_capture()) } else { Ok(()) }
+    }
+}
+
+pub(super) fn during_capture() -> Error {
+    Error::new(
+        ErrorKind::InvalidState,
+        "this cannot be captured in a graph; do it before or after the capture",
+    )
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let timeline = self.timeline.clone();
+        let work = Uses::of(&timeline, timeline.state.lock().submitted);
+        self.timeline.platform.after(work, move || {
+            timeline.close();
+            // SAFETY: its work is done, and a closed timeline no longer uses the handle.
+            log_failure(unsafe { timeline.platform.backend().destroy_stream(timeline.raw) });
+        });
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.queue, &other.queue)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {:#x} of {:?}", self.timeline().raw.id, self.device)
+    }
+}
