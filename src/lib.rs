@@ -1,1 +1,29 @@
-//! Multi-GPU code in safe Rust.
+//! Write multi-GPU code once in safe Rust. Run it on NVIDIA, on AMD, or on a mock that finds its
+//! synchronisation bugs on a laptop.
+//!
+//! # Features
+//!
+//! Features only add, and none needs a vendor's toolkit to build. [`platform`] chooses at run time.
+//!
+//! | Feature | Adds | Default |
+//! |---|---|---|
+//! | `mock` | the simulated machine and its checker | on |
+//! | `cuda` | NVIDIA GPUs | off |
+//! | `rocm` | AMD GPUs | off |
+
+mod backend;
+
+pub use backend::{Backend, platform, platform_or_mock};
+#[cfg(feature = "cuda")]
+pub use symgpu_cuda as cuda;
+pub use symgpu_hal::*;
+pub use symgpu_kernels::*;
+#[cfg(feature = "mock")]
+pub use symgpu_mock::{self as mock};
+#[cfg(feature = "rocm")]
+pub use symgpu_rocm as rocm;
+
+/// The traits whose methods programs call. `use symgpu::prelude::*` brings in no other names.
+pub mod prelude {
+    pub use symgpu_hal::{AsView as _, AsViewMut as _};
+}

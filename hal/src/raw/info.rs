@@ -25,6 +25,7 @@ pub struct DeviceInfo {
     /// The product's name.
     pub name: String,
     /// The physical device's identity.
+    #[serde(serialize_with = "as_text")]
     pub uuid: Uuid,
     /// The instruction set, such as `sm_90` or `gfx942`.
     pub architecture: String,
@@ -78,4 +79,8 @@ impl DeviceInfo {
             multicast: false,
         }
     }
+}
+
+fn as_text<S: serde::Serializer>(uuid: &Uuid, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(uuid)
 }

@@ -1,0 +1,48 @@
+//! The `symgpu` program.
+
+mod check;
+mod failure;
+mod info;
+mod run;
+mod target;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Inspect, check and benchmark GPU backends, and start multi-rank programs.
+///
+/// Exit status: 0 for success, 1 for a failed check or run, 2 for a wrong call.
+#[derive(Parser)]
+#[command(name = "symgpu", version)]
+enum Command {
+    /// List each backend's devices, or why it has none
+    Info(info::Args),
+    /// Run the conformance suite
+    Check(check::Args),
+    /// Start a program once for each rank
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    if !matches!(command, Command::Run(_)) {
+        widen_hardware_queues();
+    }
+    let outcome = match command {
+        Command::Info(args) => info::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Run(args) => run::run(&args),
+    };
+    outcome.unwrap_or_else(failure::Failure::report)
+}
+
+/// Ranks that share a card each need a hardware queue, and the drivers read how many to make as they start.
+fn widen_hardware_queues() {
+    for variable in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
+        if std::env::var_os(variable).is_none() {
+            // SAFETY: no other thread exists yet.
+            unsafe { std::env::set_var(variable, "32") };
+        }
+    }
+}
