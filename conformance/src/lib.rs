@@ -1,1 +1,31 @@
 //! The contract of symgpu's backends, as tests.
+//!
+//! Each [`Case`] is written once against the safe API and checks a numbered rule of the contract. A [`Suite`]
+//! runs the cases on a [`Target`] in worker processes, so it survives one that hangs, crashes or loses the
+//! device.
+//!
+//! A backend's crate declares a test with `harness = false` and gives it this `main`:
+//!
+//! ```no_run
+//! # fn open() -> symgpu_hal::Result<symgpu_hal::Platform> { unimplemented!() }
+//! fn main() -> std::process::ExitCode {
+//!     symgpu_conformance::Suite::new("mine", open).test_main()
+//! }
+//! ```
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod author;
+mod case;
+mod cases;
+mod report;
+mod run;
+mod suite;
+mod target;
+mod test_main;
+
+pub use case::Case;
+pub use cases::cases;
+pub use report::{CaseResult, Outcome, Report};
+pub use suite::Suite;
+pub use target::{Job, Setup, Target};
+pub use test_main::test_main;

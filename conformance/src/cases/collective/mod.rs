@@ -1,0 +1,7 @@
+//! The cases of `docs/contract/collective.md`.
+
+use crate::author::*;
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![]
+}

@@ -1,0 +1,199 @@
+//! The supervisor's side: starting workers, waiting for them, and ending those that cannot be trusted.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use parking_lot::Mutex;
+
+use super::{Member, Reply, Request, WORKER_VARIABLE, execute};
+use crate::author::Stop;
+use crate::case::Needs;
+
+/// How long the other ranks get to end once one has failed.
+const GRACE: Duration = Duration::from_secs(3);
+/// How long a dismissed worker gets to exit by itself.
+const NOTICE: Duration = Duration::from_secs(5);
+/// How much of a worker's latest output is kept for a failure's reason.
+const OUTPUT_KEPT: usize = 4000;
+
+/// The workers that run one case at a time.
+pub(crate) struct Crew {
+    suite: String,
+    environment: Vec<(OsString, OsString)>,
+    workers: Vec<Worker>,
+    messages: (Sender<Message>, Receiver<Message>),
+}
+
+/// A worker's index, and its reply, or `None` once its socket has closed.
+type Message = (usize, Option<Reply>);
+
+struct Worker {
+    child: Child,
+    socket: UnixStream,
+    output: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Crew {
+    pub fn new(suite: &str, environment: &[(OsString, OsString)]) -> Self {
+        let (suite, environment) = (suite.to_owned(), environment.to_vec());
+        Self { suite, environment, workers: Vec::new(), messages: mpsc::channel() }
+    }
+
+    pub fn run(&mut self, request: &Request, processes: bool, needs: &Needs) -> Reply {
+        let count = if processes { request.ranks } else { 1 };
+        let mut stop = match self.start(request, processes, count) {
+            Ok(()) => self.gather(count, needs.deadline),
+            Err(error) => Some(Stop::Fail(format!("cannot start a worker process: {error}"))),
+        };
+        match &mut stop {
+            Some(Stop::Skip(_)) | None if !needs.destructive => {}
+            Some(Stop::Fail(reason) | Stop::Echo(reason)) => reason.push_str(&self.end_workers(count)),
+            Some(Stop::Skip(_)) | None => drop(self.end_workers(count)),
+        }
+        stop
+    }
+
+    fn start(&mut self, request: &Request, processes: bool, count: usize) -> io::Result<()> {
+        // Between cases, a message can only say that a worker has gone.
+        if self.messages.1.try_recv().is_ok() {
+            self.end_workers(0);
+        }
+        while self.workers.len() < count {
+            self.workers.push(self.hire()?);
+        }
+        let team = processes.then(execute::new_team_id).transpose().map_err(io::Error::other)?;
+        for (rank, worker) in self.workers[..count].iter_mut().enumerate() {
+            worker.output.lock().clear();
+            let member = team.clone().map(|team| Member { rank, team });
+            let line = serde_json::to_string(&Request { member, ..request.clone() })? + "\n";
+            // A worker that is gone is reported when its socket closes.
+            let _ = worker.socket.write_all(line.as_bytes());
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self, count: usize, limit: Duration) -> Reply {
+        let (mut pending, mut worst): (Vec<_>, Reply) = ((0..count).collect(), None);
+        let mut deadline = Instant::now() + limit;
+        while !pending.is_empty() {
+            let (index, reply) =
+                match self.messages.1.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                    Ok(message) => message,
+                    Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
+                        let who = if count == 1 { String::new() } else { format!(" on ranks {pending:?}") };
+                        let hang = Stop::Fail(format!("it did not end within {limit:?}{who}"));
+                        return worst.filter(|stop| !matches!(stop, Stop::Skip(_))).or(Some(hang));
+                    }
+                };
+            let Some(position) = pending.iter().position(|&waited| waited == index) else { continue };
+            pending.remove(position);
+            let reply = reply.unwrap_or_else(|| {
+                let who = if count == 1 { "the process".into() } else { format!("rank {index}") };
+                Some(Stop::Fail(format!("{who} crashed ({})", self.workers[index].end(NOTICE))))
+            });
+            if let Some(stop) = reply {
+                if matches!(stop, Stop::Fail(_)) {
+                    deadline = deadline.min(Instant::now() + GRACE);
+                }
+                stop.merge_into(&mut worst);
+            }
+        }
+        worst
+    }
+
+    /// Kills all workers, and returns what the first `count` printed during the case.
+    fn end_workers(&mut self, count: usize) -> String {
+        let mut printed = String::new();
+        self.workers.iter_mut().for_each(|worker| drop(worker.child.kill()));
+        for (index, mut worker) in self.workers.drain(..).enumerate() {
+            worker.end(Duration::ZERO);
+            // The pipe's reader holds the other share until it has read everything.
+            wait_until(Duration::from_millis(200), || Arc::strong_count(&worker.output) == 1);
+            let output = String::from_utf8_lossy(&worker.output.lock()).trim().to_owned();
+            if index < count && !output.is_empty() {
+                printed += &format!("\noutput of process {index}:\n{output}");
+            }
+        }
+        self.messages = mpsc::channel();
+        printed
+    }
+
+    fn hire(&self) -> io::Result<Worker> {
+        let ((socket, theirs), (mut pipe, printer)) = (UnixStream::pair()?, io::pipe()?);
+        let replies = BufReader::new(socket.try_clone()?);
+        let child = Command::new(env::current_exe()?)
+            .args(env::args_os().skip(1))
+            .envs(self.environment.iter().cloned())
+            .env(WORKER_VARIABLE, &self.suite)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(printer.try_clone()?)
+            .stderr(printer)
+            .spawn()?;
+        let worker = Worker { child, socket, output: Arc::default() };
+
+        let (index, messages) = (self.workers.len(), self.messages.0.clone());
+        thread::Builder::new().spawn(move || {
+            for reply in replies.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
+                let _ = messages.send((index, Some(reply)));
+            }
+            let _ = messages.send((index, None));
+        })?;
+        let output = worker.output.clone();
+        thread::Builder::new().spawn(move || {
+            let mut chunk = [0; 4096];
+            while let Ok(read @ 1..) = pipe.read(&mut chunk) {
+                let mut output = output.lock();
+                output.extend_from_slice(&chunk[..read]);
+                let excess = output.len().saturating_sub(OUTPUT_KEPT);
+                output.drain(..excess);
+            }
+        })?;
+        Ok(worker)
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.workers.iter().for_each(Worker::dismiss);
+    }
+}
+
+impl Worker {
+    fn dismiss(&self) {
+        // It fails only if the worker has gone already.
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// Gives the process `notice` to exit, kills it if it has not, and says how it ended.
+    fn end(&mut self, notice: Duration) -> String {
+        self.dismiss();
+        if !wait_until(notice, || !matches!(self.child.try_wait(), Ok(None))) {
+            let _ = self.child.kill();
+        }
+        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.end(NOTICE);
+    }
+}
+
+fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= limit {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    true
+}
