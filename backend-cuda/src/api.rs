@@ -116,6 +116,7 @@ symgpu_hal::function_table! {
         fn cuMemHostRegister_v2(host: *mut u8, bytes: usize, flags: u32);
         fn cuMemHostUnregister(host: *mut u8);
         fn cuMemHostGetDevicePointer_v2(address: *mut CUdeviceptr, host: *mut u8, flags: u32);
+        fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, address: CUdeviceptr);
 
         fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: i32);
         fn cuStreamDestroy_v2(stream: CUstream);
@@ -123,6 +124,7 @@ symgpu_hal::function_table! {
         fn cuStreamQuery(stream: CUstream);
         fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
         fn cuStreamBatchMemOp_v2(stream: CUstream, count: u32, operations: *mut MemoryOperation, flags: u32);
+        fn cuLaunchHostFunc(stream: CUstream, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
         fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
         fn cuMemsetD8Async(to: CUdeviceptr, value: u8, count: usize, stream: CUstream);
         fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);
@@ -195,6 +197,8 @@ symgpu_hal::function_table! {
         );
         fn cuMulticastUnbind(group: Allocation, device: CUdevice, group_offset: usize, bytes: usize);
         // Since CUDA 12.4.
+        fn cuModuleGetFunctionCount(count: *mut u32, module: CUmodule);
+        fn cuModuleEnumerateFunctions(functions: *mut CUfunction, count: u32, module: CUmodule);
         fn cuFuncLoad(function: CUfunction);
         fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, bytes: *mut usize);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Compiler, CompilerSymbols, Library};
+use symgpu_hal::driver::{Compiler, CompilerSymbols, Library, load_once};
 use symgpu_hal::raw::Source;
 use symgpu_hal::{Error, Result};
 
@@ -46,10 +46,7 @@ impl Nvrtc {
 /// A cubin, which also loads on a driver that is older than NVRTC; or PTX, for a device that is newer.
 pub(crate) fn compile(source: &Source, capability: u32, driver_major: i32) -> Result<Vec<u8>> {
     static LOADED: Mutex<Option<Arc<Nvrtc>>> = Mutex::new(None);
-    let nvrtc = match &mut *LOADED.lock() {
-        Some(nvrtc) => nvrtc.clone(),
-        empty => empty.insert(Arc::new(Nvrtc::load(driver_major)?)).clone(),
-    };
+    let nvrtc = load_once(&LOADED, || Nvrtc::load(driver_major))?;
     let capability = capability as i32;
     match nvrtc.targets.iter().filter(|&&target| target <= capability).max() {
         Some(&target) if target == capability => {

@@ -71,7 +71,7 @@ impl Cuda {
             get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
         info.cooperative_launch = get(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
         info.concurrent_processes = self.has(device, MPS_ENABLED);
-        info.hardware_queues = self.connections.unwrap_or(8);
+        info.hardware_queues = self.connections.unwrap_or(if info.concurrent_processes { 2 } else { 8 });
         info.multicast = self.claims_multicast(device);
         Ok(info)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
 use symgpu_hal::Result;
-use symgpu_hal::driver::written;
+use symgpu_hal::driver::{milliseconds, written};
 use symgpu_hal::raw::{Events, Ordinal, RawEvent, RawStream};
 
 use crate::Cuda;
@@ -51,8 +51,7 @@ unsafe impl Events for Cuda {
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let _current = self.enter_relaxed(start.device)?;
         // SAFETY: both handles are live.
-        let milliseconds =
-            written(|time| unsafe { self.api.cuEventElapsedTime(time, start.id as _, end.id as _) })?;
-        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+        written(|time| unsafe { self.api.cuEventElapsedTime(time, start.id as _, end.id as _) })
+            .map(milliseconds)
     }
 }

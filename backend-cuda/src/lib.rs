@@ -29,7 +29,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Library, unavailable, written};
+use symgpu_hal::driver::{Library, load_once, unavailable, written};
 use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Ordinal};
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -56,12 +56,7 @@ impl Cuda {
     /// if it finds no device.
     pub fn load() -> Result<Arc<Self>> {
         static LOADED: Mutex<Option<Arc<Cuda>>> = Mutex::new(None);
-        let mut loaded = LOADED.lock();
-        if let Some(cuda) = &*loaded {
-            return Ok(cuda.clone());
-        }
-        let cuda = Self::start().map_err(|error| unavailable(&error).during("Cuda::load"))?;
-        Ok(loaded.insert(Arc::new(cuda)).clone())
+        load_once(&LOADED, Self::start).map_err(|error| unavailable(&error).during("Cuda::load"))
     }
 
     fn start() -> Result<Self> {

@@ -4,22 +4,41 @@ use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
-use cudarc::driver::sys::CUfunction;
 use cudarc::driver::sys::CUfunction_attribute::{
     self, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
 };
 use cudarc::driver::sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-use symgpu_hal::driver::{argument_pointers, c_string, terminated_image, text_of, written};
+use cudarc::driver::sys::{CUfunction, CUmodule};
+use symgpu_hal::driver::{
+    Undo, argument_pointers, c_string, no_such_kernel, terminated_image, text_of, written,
+};
 use symgpu_hal::raw::{
     KernelInfo, Launch, Modules, Ordinal, RawArguments, RawKernel, RawModule, RawStream, Source,
 };
-use symgpu_hal::{Error, ErrorKind, Result};
+use symgpu_hal::{Error, Result};
 
 use crate::status::{INVALID_VALUE, NOT_FOUND};
 use crate::{Cuda, compiler};
 
 impl Cuda {
+    /// Loading a function later would hold every launch of the process until all running kernels end.
+    /// Before CUDA 12.4, functions cannot be listed, and each is loaded when it is looked up.
+    unsafe fn load_functions(&self, module: CUmodule) -> Result<()> {
+        if self.api.cuFuncLoad.is_none() {
+            return Ok(());
+        }
+        // SAFETY: the caller's module is live, and the count is the array's.
+        unsafe {
+            let count = written(|count| self.api.cuModuleGetFunctionCount(count, module))?;
+            let mut functions = vec![ptr::null_mut(); count as usize];
+            if count > 0 {
+                self.api.cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module)?;
+            }
+            functions.into_iter().try_for_each(|function| self.api.cuFuncLoad(function))
+        }
+    }
+
     /// The driver has no count of parameters, so this asks until an index is refused.
     unsafe fn parameter_sizes(&self, function: CUfunction) -> Option<Vec<usize>> {
         let ask = self.api.cuFuncGetParamInfo?;
@@ -58,12 +77,18 @@ unsafe impl Modules for Cuda {
                 values.as_mut_ptr(),
             )
         });
-        match (loaded, text_of(&log)) {
-            (Ok(module), _) => Ok(RawModule { device, id: module as u64 }),
-            (Err(error), log) if log.is_empty() => Err(error),
-            (Err(error), log) => Err(Error::new(error.kind(), format!("{}\n{log}", error.cause()))
-                .with_vendor_code(error.vendor_code().unwrap_or_default())),
+        let module = loaded.map_err(|error| match text_of(&log) {
+            log if log.is_empty() => error,
+            log => Error::new(error.kind(), format!("{}\n{log}", error.cause()))
+                .with_vendor_code(error.vendor_code().unwrap_or_default()),
+        })?;
+        // SAFETY: the module is live, and nothing has used it.
+        unsafe {
+            let loaded = Undo::new(|| self.api.cuModuleUnload(module));
+            self.load_functions(module)?;
+            loaded.cancel();
         }
+        Ok(RawModule { device, id: module as u64 })
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
@@ -83,15 +108,8 @@ unsafe impl Modules for Cuda {
         unsafe {
             match (self.api.cuModuleGetFunction)(&mut function, module.id as _, symbol.as_ptr()) {
                 0 => {}
-                NOT_FOUND => {
-                    let cause = format!("the module has no kernel '{name}'; is it declared extern \"C\"?");
-                    return Err(Error::new(ErrorKind::InvalidKernel, cause).with_vendor_code(NOT_FOUND));
-                }
+                NOT_FOUND => return Err(no_such_kernel(name)),
                 status => return Err(self.api.failure("cuModuleGetFunction", status)),
-            }
-            // Drivers without this call have loaded the function by now.
-            if self.api.cuFuncLoad.is_some() {
-                self.api.cuFuncLoad(function)?;
             }
             let get = |attribute: CUfunction_attribute| {
                 written(|value| self.api.cuFuncGetAttribute(value, attribute as u32, function))

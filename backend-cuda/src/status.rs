@@ -1,7 +1,6 @@
 //! Turning the driver's statuses into errors.
 
-use std::ffi::{CStr, c_char};
-
+use symgpu_hal::driver::describe_status;
 use symgpu_hal::{Error, ErrorKind};
 
 use crate::api::Api;
@@ -39,18 +38,8 @@ impl Api {
     /// The error for a `CUresult` that `call` returned.
     #[cold]
     pub(crate) fn failure(&self, call: &str, status: i32) -> Error {
-        let look_up = |function: unsafe extern "C" fn(i32, *mut *const c_char) -> i32| {
-            let mut text = std::ptr::null();
-            // SAFETY: for any status, the driver gives a static string or fails.
-            unsafe {
-                (function(status, &mut text) == 0 && !text.is_null())
-                    .then(|| CStr::from_ptr(text).to_string_lossy())
-            }
-        };
-        let meaning = match (look_up(self.cuGetErrorName), look_up(self.cuGetErrorString)) {
-            (Some(name), Some(text)) => format!("{name}, {text}"),
-            _ => format!("unknown status {status}"),
-        };
+        // SAFETY: for any status, the driver gives a static string or fails.
+        let meaning = unsafe { describe_status(status, self.cuGetErrorName, self.cuGetErrorString) };
         let (kind, advice) = classify(status);
         Error::new(kind, format!("{call} failed: {meaning}{advice}")).with_vendor_code(status)
     }

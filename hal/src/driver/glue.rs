@@ -1,9 +1,12 @@
 //! Conversions between the raw traits' values and what C drivers take.
 
 use std::any::Any;
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::raw::RawArguments;
@@ -94,4 +97,49 @@ pub fn unavailable(error: &Error) -> Error {
         Some(code) => unavailable.with_vendor_code(code),
         None => unavailable,
     }
+}
+
+/// The value in `slot`, which `load` makes on first use. A failure is not kept.
+pub fn load_once<T>(slot: &Mutex<Option<Arc<T>>>, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    match &mut *slot.lock() {
+        Some(loaded) => Ok(loaded.clone()),
+        empty => Ok(empty.insert(Arc::new(load()?)).clone()),
+    }
+}
+
+/// A status in the driver's own words, if it has any.
+///
+/// # Safety
+///
+/// For any status, each function writes a static string and returns 0, or returns something else.
+pub unsafe fn describe_status(
+    status: i32,
+    name: unsafe extern "C" fn(i32, *mut *const c_char) -> i32,
+    description: unsafe extern "C" fn(i32, *mut *const c_char) -> i32,
+) -> String {
+    let texts = [name, description].map(|function| {
+        let mut text = std::ptr::null();
+        // SAFETY: the caller vouches for the function.
+        unsafe {
+            (function(status, &mut text) == 0 && !text.is_null())
+                .then(|| CStr::from_ptr(text).to_string_lossy())
+        }
+    });
+    match texts {
+        [Some(name), Some(description)] => format!("{name}, {description}"),
+        _ => format!("unknown status {status}"),
+    }
+}
+
+/// A driver's time between two events. A negative one is zero.
+pub fn milliseconds(time: f32) -> Duration {
+    Duration::try_from_secs_f64(f64::from(time) / 1e3).unwrap_or_default()
+}
+
+/// The error for a name that a module lacks.
+pub fn no_such_kernel(name: &str) -> Error {
+    Error::new(
+        ErrorKind::InvalidKernel,
+        format!("the module has no kernel '{name}'; is it declared extern \"C\"?"),
+    )
 }

@@ -7,8 +7,5 @@ mod library;
 
 pub use cache::DiskCache;
 pub use compiler::{Compiler, CompilerSymbols};
-pub use glue::{
-    Undo, argument_pointers, c_string, drop_owner, leak_owner, terminated_image, text_of, unavailable,
-    written,
-};
+pub use glue::*;
 pub use library::Library;
