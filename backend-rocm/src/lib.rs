@@ -1,1 +1,133 @@
-//! The ROCm backend of symgpu.
+//! The ROCm backend of symgpu, for ROCm 6 and 7.
+//!
+//! The HIP runtime is loaded at run time, so the crate builds with no ROCm and [`Rocm::load`] reports a
+//! missing runtime as an error. Kernels are compiled from source with hiprtc, and cached on disk.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SYMGPU_HIP_LIBRARY` | the path of the runtime, in place of `libamdhip64.so` |
+//! | `SYMGPU_HIPRTC_LIBRARY`, `SYMGPU_COMGR_LIBRARY` | the compiler's libraries, where not beside the runtime |
+
+mod api;
+mod compiler;
+mod context;
+mod device;
+mod events;
+mod graphs;
+mod heaps;
+#[cfg(feature = "hip-sys")]
+pub mod hip_sys;
+mod interop;
+mod matmul;
+mod memory;
+mod modules;
+mod network;
+mod runtime;
+mod status;
+mod streams;
+mod virtual_memory;
+mod words;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use symgpu_hal::driver::{load_once, unavailable, written};
+use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Multicast, Ordinal, Source};
+use symgpu_hal::{Error, Result};
+
+use crate::api::Api;
+use crate::context::Card;
+use crate::heaps::Segments;
+use crate::runtime::{Runtime, Version};
+
+/// The HIP runtime and its devices.
+pub struct Rocm {
+    api: Api,
+    runtime: Arc<Runtime>,
+    cards: Vec<Card>,
+    hardware_queues: u32,
+    segments: Mutex<Segments>,
+}
+
+impl Rocm {
+    /// Loads and starts the runtime. Every call returns the same backend.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](symgpu_hal::ErrorKind::Unavailable), with the reason, if the runtime is missing or
+    /// too old, or if it finds no device.
+    pub fn load() -> Result<Arc<Self>> {
+        static LOADED: Mutex<Option<Arc<Rocm>>> = Mutex::new(None);
+        load_once(&LOADED, Self::start).map_err(|error| unavailable(&error).during("Rocm::load"))
+    }
+
+    /// Compiles source to a code object for an architecture such as `gfx942`. It needs ROCm, and no device.
+    pub fn compile_for(architecture: &str, source: &Source) -> Result<Vec<u8>> {
+        compiler::compile(architecture, source).map_err(|error| error.during("Rocm::compile_for"))
+    }
+
+    fn start() -> Result<Self> {
+        let runtime = Runtime::load()?;
+        // SAFETY: the library is the HIP runtime, whose functions `Api` declares as its header does.
+        let api = unsafe { Api::resolve(&runtime.library)? };
+        // SAFETY: the calls only write their results.
+        let count = unsafe { api.hipInit(0).and_then(|()| written(|count| api.hipGetDeviceCount(count))) };
+        let count = match count {
+            Ok(count @ 1..) => count,
+            Err(error) if error.vendor_code() != Some(status::NO_DEVICE) => return Err(error),
+            _ => return Err(no_device(runtime.version)),
+        };
+        let cards = (0..count).map(|_| Card::default()).collect();
+        Ok(Self {
+            api,
+            runtime,
+            cards,
+            hardware_queues: device::hardware_queues(),
+            segments: Mutex::default(),
+        })
+    }
+}
+
+fn no_device(version: Version) -> Error {
+    let advice = "check rocminfo, access to /dev/kfd and HIP_VISIBLE_DEVICES";
+    Error::new(symgpu_hal::ErrorKind::Unavailable, format!("{version} finds no device; {advice}"))
+        .with_vendor_code(status::NO_DEVICE)
+}
+
+impl fmt::Debug for Rocm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rocm").field("version", &self.version()).field("devices", &self.cards.len()).finish()
+    }
+}
+
+// SAFETY: each trait maps to the runtime's calls that document the same contract.
+unsafe impl Backend for Rocm {
+    fn name(&self) -> &str {
+        "rocm"
+    }
+
+    fn version(&self) -> String {
+        self.runtime.version.to_string()
+    }
+
+    fn device_count(&self) -> usize {
+        self.cards.len()
+    }
+
+    fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {
+        self.describe(device)
+    }
+
+    fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
+        let (from, to) = (self.handle(device)?, self.handle(peer)?);
+        // SAFETY: the call only writes its result.
+        Ok(from == to || written(|can| unsafe { self.api.hipDeviceCanAccessPeer(can, from, to) })? != 0)
+    }
+}
+
+// SAFETY: the defaults are ordinary copies and stream writes.
+unsafe impl DmaQueues for Rocm {}
+
+// SAFETY: HIP has no multicast call, so every method refuses and the safe layer emulates it.
+unsafe impl Multicast for Rocm {}

@@ -1,0 +1,143 @@
+//! Capture and replay.
+
+use std::any::Any;
+use std::ptr::{null, null_mut};
+use std::slice;
+
+use symgpu_hal::driver::{Undo, drop_owner, leak_owner, written};
+use symgpu_hal::raw::{Graphs, RawGraph, RawStream};
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use crate::Rocm;
+use crate::api::{
+    CAPTURE_ACTIVE, CAPTURE_NONE, CAPTURE_RELAXED, Handle, MOVE_REFERENCE, NO_DESTRUCTOR_SYNC,
+    SET_DEPENDENCIES,
+};
+use crate::runtime::Version;
+
+/// A capture that is under way.
+struct Capture {
+    graph: Handle,
+    /// The nodes that the stream's next work would follow.
+    tips: Vec<Handle>,
+}
+
+impl Rocm {
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<Capture>> {
+        let (mut graph, mut tips, mut count) = (null_mut(), null(), 0);
+        // SAFETY: the stream is live, and the array is read before any other call on it.
+        unsafe {
+            let status = written(|status| {
+                self.api.hipStreamGetCaptureInfo_v2(
+                    stream.id as _,
+                    status,
+                    &mut 0,
+                    &mut graph,
+                    &mut tips,
+                    &mut count,
+                )
+            })?;
+            let tips = if tips.is_null() { &[] } else { slice::from_raw_parts(tips, count) };
+            Ok((status == CAPTURE_ACTIVE).then(|| Capture { graph, tips: tips.to_vec() }))
+        }
+    }
+
+    /// Makes the stream follow all captured work, and says whether it did not already.
+    ///
+    /// When HIP refuses to end a capture for such work, it leaves the streams capturing for good.
+    unsafe fn join_stragglers(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the stream is live, the nodes are its graph's, and each count is its array's.
+        unsafe {
+            let Some(Capture { graph, tips }) = self.capture_of(stream)? else { return Ok(false) };
+            let mut count = written(|count| self.api.hipGraphGetNodes(graph, null_mut(), count))?;
+            if count == 0 {
+                return Ok(false);
+            }
+            let mut nodes = vec![null_mut(); count];
+            self.api.hipGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)?;
+            let mut leaves = Vec::new();
+            for node in nodes {
+                if written(|count| self.api.hipGraphNodeGetDependentNodes(node, null_mut(), count))? == 0 {
+                    leaves.push(node);
+                }
+            }
+            if leaves.iter().all(|leaf| tips.contains(leaf)) {
+                return Ok(false);
+            }
+            let (leaves, count) = (leaves.as_mut_ptr(), leaves.len());
+            self.api.hipStreamUpdateCaptureDependencies(stream.id as _, leaves, count, SET_DEPENDENCIES)?;
+            Ok(true)
+        }
+    }
+}
+
+// SAFETY: a graph is the runtime's own capture, and `launch` refuses what a capture would not record.
+unsafe impl Graphs for Rocm {
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        let _current = self.enter(stream.device)?;
+        // SAFETY: the stream is live.
+        unsafe { self.api.hipStreamBeginCapture(stream.id as _, CAPTURE_RELAXED) }
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let _current = self.enter_relaxed(stream.device)?;
+        // SAFETY: the stream is live, and the executable does not need the graph that it was made from.
+        unsafe {
+            let had_stragglers = self.join_stragglers(stream);
+            let graph = written(|graph| self.api.hipStreamEndCapture(stream.id as _, graph))?;
+            let _destroy = Undo::new(|| self.api.hipGraphDestroy(graph));
+            if had_stragglers? {
+                let cause = "a stream that joined the capture has unjoined work; wait for it before the end";
+                return Err(Error::new(ErrorKind::InvalidState, cause));
+            }
+            let executable =
+                written(|executable| self.api.hipGraphInstantiateWithFlags(executable, graph, 0))?;
+            Ok(RawGraph { device: stream.device, id: executable as u64 })
+        }
+    }
+
+    unsafe fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
+        let _current = self.enter(stream.device)?;
+        // SAFETY: the caller keeps all that the graph uses valid.
+        unsafe { self.api.hipGraphLaunch(graph.id as _, stream.id as _) }
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        let _current = self.enter_relaxed(graph.device)?;
+        // SAFETY: the caller gives the graph up.
+        unsafe { self.api.hipGraphExecDestroy(graph.id as _) }
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let _current = self.enter(stream.device)?;
+        // SAFETY: the stream is live.
+        Ok(written(|status| unsafe { self.api.hipStreamIsCapturing(stream.id as _, status) })?
+            != CAPTURE_NONE)
+    }
+
+    unsafe fn attach_to_capture(&self, stream: RawStream, owner: Box<dyn Any + Send>) -> Result<()> {
+        if self.runtime.version < Version::new(6, 4) {
+            return Err(Error::unsupported(
+                "before ROCm 6.4, another library's graph cannot be relied on to keep memory alive; \
+                 capture with Stream::capture",
+            ));
+        }
+        let _current = self.enter_relaxed(stream.device)?;
+        // SAFETY: the stream is live. The owner is dropped once: here, or by the user object.
+        unsafe {
+            let Some(Capture { graph, .. }) = self.capture_of(stream)? else {
+                let cause = "the stream is not capturing, or an earlier error ruined its capture";
+                return Err(Error::new(ErrorKind::InvalidState, cause));
+            };
+            let owner = leak_owner(owner);
+            let object = written(|object| {
+                self.api.hipUserObjectCreate(object, owner, drop_owner, 1, NO_DESTRUCTOR_SYNC)
+            })
+            .inspect_err(|_| drop_owner(owner))?;
+            let created = Undo::new(|| self.api.hipUserObjectRelease(object, 1));
+            self.api.hipGraphRetainUserObject(graph, object, 1, MOVE_REFERENCE)?;
+            created.cancel();
+            Ok(())
+        }
+    }
+}

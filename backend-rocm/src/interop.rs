@@ -1,0 +1,1 @@
+//! Working beside other HIP libraries.

@@ -1,0 +1,7 @@
+//! Collectives between machines.
+
+use symgpu_hal::raw::Network;
+
+use crate::Rocm;
+
+impl Network for Rocm {}

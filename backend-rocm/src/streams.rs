@@ -1,0 +1,83 @@
+//! Streams, copies and fills.
+
+use symgpu_hal::driver::written;
+use symgpu_hal::raw::{Address, Direction, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
+use symgpu_hal::{Error, Result};
+
+use crate::Rocm;
+use crate::api::{COPY_BY_ADDRESS, STREAM_NON_BLOCKING};
+
+const LEGACY_STREAM: u64 = 1;
+const PER_THREAD_STREAM: u64 = 2;
+
+// SAFETY: each call passes its ranges on unchanged, and no stream is ordered against the default one.
+unsafe impl Streams for Rocm {
+    fn create_stream(&self, device: Ordinal, priority: Priority) -> Result<RawStream> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the calls only write their results.
+        let stream = unsafe {
+            let priority = match priority {
+                Priority::High => {
+                    written(|greatest| self.api.hipDeviceGetStreamPriorityRange(&mut 0, greatest))?
+                }
+                _ => 0,
+            };
+            written(|stream| self.api.hipStreamCreateWithPriority(stream, STREAM_NON_BLOCKING, priority))?
+        };
+        Ok(RawStream { device, id: stream as u64 })
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        let _current = self.enter_relaxed(stream.device)?;
+        // SAFETY: the caller gives the stream up.
+        unsafe { self.api.hipStreamDestroy(stream.id as _) }
+    }
+
+    unsafe fn copy(
+        &self,
+        stream: RawStream,
+        to: Address,
+        from: Address,
+        bytes: usize,
+        _: Direction,
+    ) -> Result<()> {
+        let _current = self.enter(stream.device)?;
+        // SAFETY: the caller keeps the ranges valid.
+        unsafe { self.api.hipMemcpyAsync(to as _, from as _, bytes, COPY_BY_ADDRESS, stream.id as _) }
+    }
+
+    unsafe fn fill(&self, stream: RawStream, to: Address, pattern: Pattern, count: usize) -> Result<()> {
+        let _current = self.enter(stream.device)?;
+        // SAFETY: the caller keeps the range valid.
+        unsafe {
+            match pattern {
+                Pattern::U8(value) => self.api.hipMemsetD8Async(to as _, value, count, stream.id as _),
+                Pattern::U16(value) => self.api.hipMemsetD16Async(to as _, value, count, stream.id as _),
+                Pattern::U32(value) => self.api.hipMemsetD32Async(to as _, value, count, stream.id as _),
+            }
+        }
+    }
+
+    unsafe fn word_ops(&self, stream: RawStream, ops: &[WordOp]) -> Result<()> {
+        // SAFETY: the caller keeps the words valid.
+        unsafe { self.launch_word_ops(stream, ops) }
+    }
+
+    unsafe fn adopt_stream(&self, device: Ordinal, native: u64) -> Result<RawStream> {
+        let handle = self.handle(device)?;
+        match native {
+            // Not every call of ROCm 6 knows the legacy stream's own handle.
+            0 | LEGACY_STREAM => Ok(RawStream { device, id: 0 }),
+            PER_THREAD_STREAM => Err(Error::invalid(
+                "hipStreamPerThread is another stream on each thread; pass a stream that was created",
+            )),
+            // SAFETY: the caller vouches for the stream.
+            _ => match written(|owner| unsafe { self.api.hipStreamGetDevice(native as _, owner) })? {
+                owner if owner == handle => Ok(RawStream { device, id: native }),
+                owner => {
+                    Err(Error::invalid(format!("the stream is on device {owner}, not on device {device}")))
+                }
+            },
+        }
+    }
+}
