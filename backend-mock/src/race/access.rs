@@ -8,7 +8,7 @@ use symgpu_ptx::{AccessKind as Instruction, Lanes, WARP_SIZE};
 use super::clock::Clock;
 use super::diagnose::{Contact, Trail, diagnose};
 use super::event::{Actor, Effect, Mode, Operation, Stamp};
-use super::history::{Cell, History, Outcome, Past};
+use super::history::{Cell, History, Outcome, Past, Precedent};
 use super::memory::{Region, RegionId};
 use super::report::{Access, Cause, Race};
 use super::signal::{BlockId, ByScope};
@@ -65,11 +65,20 @@ struct Visit<'a> {
     interned: u32,
     block: Option<BlockId>,
     findings: Findings,
+    /// An earlier lane's access, and what only that lane knew.
+    precedent: Option<(Precedent, Clock)>,
 }
 
 impl<'a> Visit<'a> {
     fn new(history: &'a mut History, stamp: &'a Stamp, block: Option<BlockId>) -> Self {
-        Self { interned: history.intern(stamp), history, stamp, block, findings: Findings::default() }
+        Self {
+            interned: history.intern(stamp),
+            history,
+            stamp,
+            block,
+            findings: Findings::default(),
+            precedent: None,
+        }
     }
 
     /// The offsets of the words that a strong access keeps together.
@@ -99,20 +108,42 @@ impl<'a> Visit<'a> {
         });
     }
 
+    fn check_cell(&mut self, cell: Cell, target: Target, actor: &Actor<'_>) -> Outcome {
+        let Target { lane, same_value, .. } = target;
+        if let Some((precedent, own)) = &self.precedent
+            && own.is(actor.own)
+            && let Some(outcome) = precedent.apply(cell, lane, same_value)
+        {
+            return outcome;
+        }
+        let outcome = self.history.access(cell, actor, self.interned, same_value);
+        if self.block.is_some() {
+            let precedent = self.history.precedent(cell, actor, same_value, outcome);
+            self.precedent = precedent.map(|precedent| (precedent, actor.own.clone()));
+        }
+        outcome
+    }
+
     fn check(&mut self, region: &mut Region, target: Target, len: u64, actor: &Actor<'_>) {
-        let bytes = target.offset..target.offset.saturating_add(len);
+        let bytes = target.offset..target.offset + len;
         let mut previous: Option<(Cell, Outcome)> = None;
         let mut was_strong = false;
-        region.shadow.update(bytes.clone(), &mut |piece, cell| {
+        let mut change = |piece, cell| {
             let outcome = match previous {
                 Some((same, outcome)) if same == cell => outcome,
-                _ => self.history.access(cell, actor, self.interned, target.same_value),
+                _ => self.check_cell(cell, target, actor),
             };
             previous = Some((cell, outcome));
             was_strong |= outcome.was_strong;
-            self.findings.note(target.region, piece, target.lane, &outcome, self.history);
+            if !outcome.is_clean() {
+                self.findings.note(target.region, piece, target.lane, &outcome, self.history);
+            }
             outcome.cell
-        });
+        };
+        match region.shadow.exact(target.offset, len) {
+            Some(cell) => *cell = change(bytes.clone(), *cell),
+            None => region.shadow.update(bytes.clone(), &mut change),
+        }
         let mode = self.stamp.mode;
         if was_strong && mode.effect == Effect::Write && !mode.is_strong() {
             region.clear_signals(bytes);
@@ -241,7 +272,10 @@ impl Checker {
         let mut visit = Visit::new(&mut self.history, &stamp, Some(id));
         let (observes, announces) =
             (mode.is_strong() && mode.effect.observes(), mode.is_strong() && mode.effect.writes());
-        for &target in targets {
+        for (index, &target) in targets.iter().enumerate() {
+            if !mode.is_strong() && !mode.effect.writes() && block.repeats(stamp.warp, &targets[..=index]) {
+                continue;
+            }
             let Some(memory) = self.regions.get_mut(target.region.0) else { continue };
             let (lane, bytes) = (target.lane, target.offset..target.offset + size);
             if observes {

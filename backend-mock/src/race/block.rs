@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use symgpu_ptx::{Lanes, Ordering, Scope, Site, WARP_SIZE};
 
+use super::access::Target;
 use super::clock::{Clock, Path};
 use super::event::{self, Actor, Mode, Run, Stamp};
 use super::memory::RegionId;
@@ -95,6 +96,21 @@ impl Block {
         let own =
             warp.threads.as_ref().map_or(&NOTHING, |threads| &threads[usize::from(lane)].knowledge.seen);
         Actor { stamp, lane, common: &self.common.seen, own, warp_phase: warp.phase }
+    }
+
+    /// Whether the last of `reads` adds nothing to the two before it, which are of the same bytes by lanes
+    /// that know the same. Of two lanes, one is a stranger to any third access.
+    pub fn repeats(&self, warp: u8, reads: &[Target]) -> bool {
+        let [.., a, b, last] = reads else { return false };
+        let threads = self.warps[usize::from(warp)].threads.as_deref();
+        let alike = |other: &Target| {
+            (other.offset, other.region) == (last.offset, last.region)
+                && threads.is_none_or(|threads| {
+                    let seen = |read: &Target| &threads[usize::from(read.lane)].knowledge.seen;
+                    seen(other).is(seen(last))
+                })
+        };
+        alike(a) && alike(b)
     }
 
     /// Sets what the warp does next apart from what it has done, and returns the time of the latter.

@@ -73,6 +73,10 @@ impl Known {
         node.floor >= time
     }
 
+    fn find(&self, path: Path) -> Option<&Self> {
+        (0..path.digits).rev().try_fold(self, |node, level| node.child(path.digit(level)).map(Arc::as_ref))
+    }
+
     fn includes(&self, other: &Self, inherited: u32) -> bool {
         let floor = inherited.max(self.floor);
         if other.peak <= floor || std::ptr::eq(self, other) {
@@ -202,6 +206,13 @@ impl Clock {
                 || (slot.finished + 1 == tick
                     && slot.running.as_ref().is_some_and(|k| k.covers(thread, time)))
         })
+    }
+
+    /// Whether more is known of some lanes of `warp` than of others, at `time`.
+    pub(super) fn splits(&self, agent: usize, tick: u64, warp: Path, time: u32) -> bool {
+        let slot = self.slots().get(agent).filter(|slot| slot.finished + 1 == tick);
+        let node = slot.and_then(|slot| slot.running.as_ref()?.find(warp));
+        node.is_some_and(|node| node.peak >= time) && !self.covers(agent, tick, warp, time)
     }
 
     /// Adds the first `tick` operations of `agent`.

@@ -206,6 +206,14 @@ pub(super) struct Actor<'a> {
 }
 
 impl Actor<'_> {
+    /// Whether [`follows`](Self::follows) tells the lanes of `earlier` apart, other than the actor's own.
+    pub fn tells_lanes_apart(&self, earlier: &Stamp) -> bool {
+        let run = &*earlier.run;
+        let warp = Path::block(earlier.block, run.blocks).child(earlier.warp);
+        let splits = |clock: &Clock| clock.splits(run.slot, run.tick, warp, earlier.time);
+        splits(self.common) || splits(self.own)
+    }
+
     /// Whether an earlier access happens before this one.
     pub fn follows(&self, earlier: &Stamp, lane: u8) -> bool {
         let now = self.stamp;

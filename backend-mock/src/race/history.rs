@@ -31,6 +31,10 @@ impl Cell {
         Self((list as u32) << LANE_BITS | u32::from(lane))
     }
 
+    fn turned(self, lanes: u8) -> Self {
+        Self(self.0 & !31 | (self.0 + u32::from(lanes)) & 31)
+    }
+
     fn list(self) -> usize {
         (self.0 >> LANE_BITS) as usize
     }
@@ -72,6 +76,33 @@ pub(super) struct Outcome {
     pub rewrite: bool,
     /// The cell had a strong write, so it may have released something.
     pub was_strong: bool,
+}
+
+impl Outcome {
+    pub fn is_clean(&self) -> bool {
+        self.conflict.is_none() && !self.unwritten
+    }
+}
+
+/// An access whose outcome holds for any lane that meets the same history, seen from that lane.
+#[derive(Clone, Copy)]
+pub(super) struct Precedent {
+    before: Cell,
+    lane: u8,
+    same_value: bool,
+    /// Whether the history had no kernel's access, and so no lanes.
+    laneless: bool,
+    outcome: Outcome,
+}
+
+impl Precedent {
+    /// The outcome for another lane of the same instruction, which must know what the first did.
+    pub fn apply(&self, cell: Cell, lane: u8, same_value: bool) -> Option<Outcome> {
+        let turn = (lane + 32 - self.lane) % 32;
+        let matches = cell == self.before.turned(turn) || (self.laneless && cell == self.before);
+        (matches && same_value == self.same_value)
+            .then(|| Outcome { cell: self.outcome.cell.turned(turn), ..self.outcome })
+    }
 }
 
 pub(super) struct History {
@@ -215,6 +246,27 @@ impl History {
             outcome.cell = self.store(&mut kept);
         }
         outcome
+    }
+
+    /// What other lanes can take over from the actor's access to `before`.
+    pub fn precedent(
+        &self,
+        before: Cell,
+        actor: &Actor<'_>,
+        same_value: bool,
+        outcome: Outcome,
+    ) -> Option<Precedent> {
+        let mut laneless = true;
+        for past in
+            self.stored(before.list()).iter().map(|entry| self.stamp(*entry)).filter(|past| past.is_kernel())
+        {
+            laneless = false;
+            if actor.tells_lanes_apart(past) {
+                return None;
+            }
+        }
+        let ordinary = outcome.is_clean() && !self.overflowed;
+        ordinary.then_some(Precedent { before, lane: actor.lane, same_value, laneless, outcome })
     }
 
     /// Whether `entry` is a strong write that the actor knows to have been read. PTX orders such a

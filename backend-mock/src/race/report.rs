@@ -125,8 +125,8 @@ impl Cause {
             ),
             Self::MissingGridSync => (
                 "missing synchronisation between blocks",
-                "split the kernel, or make all its blocks meet between the accesses; a signal speaks only for \
-                 the blocks that its sender has met",
+                "use atomics, split the kernel, or make all its blocks meet between the accesses; a signal speaks \
+                 only for the blocks that its sender has met",
             ),
             Self::Unwritten => ("read of memory that nothing wrote", "write or zero the memory first"),
         }

@@ -46,6 +46,23 @@ impl Shadow {
         }
     }
 
+    /// The cell of `len` bytes at `offset`, if they have exactly one of their own.
+    pub fn exact(&mut self, offset: u64, len: u64) -> Option<&mut Cell> {
+        let (mut node, mut bits) = (&mut self.root, self.bits);
+        loop {
+            match node {
+                Node::Inner(children) => {
+                    bits -= FAN_BITS;
+                    node = &mut children[(offset >> bits) as usize % (1 << FAN_BITS)];
+                }
+                Node::Leaf { shift, cells } if len == 1 << *shift && offset & (len - 1) == 0 => {
+                    return Some(&mut cells[(offset as usize % (1 << LEAF_BITS)) >> *shift]);
+                }
+                _ => return None,
+            }
+        }
+    }
+
     /// Replaces the cell of each piece of `range`, in order.
     pub fn update(&mut self, range: Range<u64>, change: &mut impl FnMut(Range<u64>, Cell) -> Cell) {
         let end = range.end.min(1 << self.bits);

@@ -198,6 +198,36 @@ fn what_one_thread_acquired_holds_for_the_stream_after_the_kernel() {
 }
 
 #[test]
+fn one_lane_is_found_among_lanes_that_are_ordered() {
+    for stray in [0, 7, 31] {
+        let mut bench = Bench::new();
+        let (from, to) = (bench.kernel(0), bench.kernel(1));
+        let address = |lane| DATA + 4 * ((lane + 5) % 32);
+        bench.scatter(lanes(from, 0, !0), Mode::WRITE, 4, address).unwrap();
+        bench.word(lanes(from, 0, !(1 << stray)), strong(Reduce, Release, Sys), FLAG).unwrap();
+        bench.word(thread(to, 0), strong(Read, Acquire, Sys), FLAG).unwrap();
+        bench.barrier(to, 2);
+        let race = bench.scatter(lanes(to, 1, !0), Mode::READ, 4, |lane| DATA + 4 * lane).unwrap_err();
+        assert_eq!(race.bytes, address(stray)..address(stray) + 4);
+        assert_eq!(race.earlier.unwrap().thread.unwrap().thread, stray as u32);
+    }
+}
+
+#[test]
+fn a_read_by_all_lanes_races_with_a_write_by_any() {
+    for writer in [0, 1, 2, 31] {
+        for write_first in [true, false] {
+            let mut bench = Bench::new();
+            let block = bench.kernel(0);
+            let mut steps = [(lanes(block, 0, !0), Mode::READ), (thread(block, writer), Mode::WRITE)];
+            steps.rotate_left(write_first.into());
+            let found = steps.map(|(who, mode)| cause(bench.word(who, mode, DATA)));
+            assert_eq!(found, [None, Some(Cause::MissingWarpSync)]);
+        }
+    }
+}
+
+#[test]
 fn threads_may_all_store_one_value() {
     for same_value in [true, false] {
         let mut bench = Bench::new();
