@@ -1,6 +1,17 @@
 //! What goes wrong before a kernel runs, and while it runs.
 
+use std::borrow::Cow;
 use std::fmt;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Shortens a piece of the input for a message.
+pub(crate) fn excerpt(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(200) {
+        Some((end, _)) => format!("{}...", &text[..end]).into(),
+        None => text.into(),
+    }
+}
 
 /// Why a text, a kernel or a launch was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +42,24 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, line: None, message: message.into() }
+    }
+
+    pub(crate) fn malformed(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Malformed, message)
+    }
+
+    pub(crate) fn unsupported(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, format!("the interpreter does not support {what}"))
+    }
+
+    pub(crate) fn limit(what: &str, limit: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Limit, format!("more than the limit of {limit} {what}"))
+    }
+
+    /// Gives the error a line, unless it has one.
+    pub(crate) fn at(mut self, line: u32) -> Self {
+        self.line.get_or_insert(line);
+        self
     }
 
     /// The cause.

@@ -121,7 +121,7 @@ pub trait Hook {
     /// The time in nanoseconds, for `%globaltimer`, `%clock` and `%clock64`.
     fn clock(&mut self) -> u64;
 
-    /// Whether to call [`shared`](Self::shared). Asked once in each [`Block::run`](crate::Block::run).
+    /// Whether to call [`shared`](Self::shared). The answer is kept for many instructions.
     fn observes_shared(&self) -> bool {
         false
     }

@@ -1,5 +1,9 @@
 //! A decoded kernel.
 
+use std::fmt;
+
+use crate::ir::{Memory, Op, Program, Transfer};
+
 /// Where one parameter lies in a launch's parameter bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -11,36 +15,60 @@ pub struct Parameter {
 }
 
 /// A kernel and the functions it calls, ready to run. `Send` and `Sync`.
-#[derive(Debug)]
-pub struct Kernel(());
+pub struct Kernel {
+    pub(crate) name: Box<str>,
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) static_shared_bytes: usize,
+    pub(crate) max_threads: Option<u32>,
+    pub(crate) required_block: Option<[u32; 3]>,
+    pub(crate) program: Program,
+}
 
 impl Kernel {
     /// Its name in the PTX.
     pub fn name(&self) -> &str {
-        unimplemented!()
+        &self.name
     }
+
     /// Its parameters, in order.
     pub fn parameters(&self) -> &[Parameter] {
-        unimplemented!()
+        &self.parameters
     }
+
     /// The end of the last parameter.
     pub fn parameter_bytes(&self) -> usize {
-        unimplemented!()
+        self.parameters.last().map_or(0, |last| last.offset + last.size)
     }
+
     /// Bytes of shared memory that it declares.
     pub fn static_shared_bytes(&self) -> usize {
-        unimplemented!()
+        self.static_shared_bytes
     }
+
     /// The most threads in a block that its launch bounds allow (`.maxntid`).
     pub fn max_threads(&self) -> Option<u32> {
-        unimplemented!()
+        self.max_threads
     }
+
     /// The only block shape that it allows (`.reqntid`).
     pub fn required_block(&self) -> Option<[u32; 3]> {
-        unimplemented!()
+        self.required_block
     }
+
     /// Whether it has `multimem` instructions.
     pub fn uses_multimem(&self) -> bool {
-        unimplemented!()
+        use Transfer::{MultimemLoad, MultimemReduce, MultimemStore};
+        self.program.code.iter().any(|instruction| {
+            matches!(
+                instruction.op,
+                Op::Memory(Memory { transfer: MultimemLoad(_) | MultimemStore | MultimemReduce(_), .. })
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("name", &self.name).finish_non_exhaustive()
     }
 }

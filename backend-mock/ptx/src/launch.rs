@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use crate::limits::SHARED_BYTES;
 use crate::{Block, Error, ErrorKind, Kernel};
 
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 const MAX_THREADS: u64 = 1024;
-pub(crate) const MAX_SHARED_BYTES: u64 = 1 << 20;
 
 /// The shape of a launch, and the addresses that the machine supplies.
 #[derive(Clone, Copy, Debug)]
@@ -83,9 +83,9 @@ impl Launch {
         if let Some(required) = self.kernel.required_block().filter(|&required| required != block) {
             return Some(format!("it requires the block {required:?}, not {block:?}"));
         }
-        if self.shared_bytes() as u64 > MAX_SHARED_BYTES {
+        if self.shared_bytes() as u64 > SHARED_BYTES {
             let bytes = self.shared_bytes();
-            return Some(format!("{bytes} bytes of shared memory are past the limit of {MAX_SHARED_BYTES}"));
+            return Some(format!("{bytes} bytes of shared memory are past the limit of {SHARED_BYTES}"));
         }
         let (given, wanted) = (self.parameters.len(), self.kernel.parameter_bytes());
         (given != wanted).then(|| format!("it takes {wanted} bytes of parameters, and got {given}"))

@@ -11,16 +11,23 @@
 #![forbid(unsafe_code)]
 
 mod atomic;
-mod block;
+mod decode;
 mod error;
+mod exec;
 mod hook;
+mod image;
+mod index;
+mod ir;
 mod kernel;
 mod launch;
+mod limits;
 mod module;
+mod number;
+mod syntax;
 
 pub use atomic::{Atomic, Reduction};
-pub use block::{Block, Progress, WarpState, Watch};
 pub use error::{Error, ErrorKind, Fault, FaultKind};
+pub use exec::{Block, Progress, WarpState, Watch};
 pub use hook::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site};
 pub use kernel::{Kernel, Parameter};
 pub use launch::{Launch, LaunchConfig};

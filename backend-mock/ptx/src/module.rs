@@ -1,8 +1,11 @@
 //! A PTX text, indexed.
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 
-use crate::{Error, Kernel};
+use crate::error::{Error, ErrorKind, Result, excerpt};
+use crate::index::{Index, Symbol};
+use crate::{Kernel, decode, limits};
 
 /// Where a `.global` or `.const` variable lies in its module's image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,48 +28,130 @@ pub struct SourceLocation {
 }
 
 /// A PTX module whose kernels are decoded on first use. `Send` and `Sync`.
-#[derive(Debug)]
-pub struct Module(());
+pub struct Module {
+    text: String,
+    index: Index,
+    /// One for each of the index's functions.
+    kernels: Vec<OnceLock<Result<Arc<Kernel>>>>,
+}
 
 impl Module {
     /// Reads the declarations of a PTX text, and skips the bodies of its functions.
-    pub fn parse(_bytes: &[u8]) -> Result<Self, Error> {
-        unimplemented!()
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        if let Some(kind) = binary_kind(bytes) {
+            let message = format!("this is {kind}, which cannot be interpreted: pass PTX text (`nvcc -ptx`)");
+            return Err(Error::new(ErrorKind::NotPtx, message));
+        }
+        if bytes.len() > limits::TEXT_BYTES {
+            return Err(Error::limit("bytes of PTX", limits::TEXT_BYTES));
+        }
+        let mut bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        while let [rest @ .., 0] = bytes {
+            bytes = rest;
+        }
+        // Comments and file names may be in any encoding.
+        let text =
+            str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned);
+        let index = Index::build(&text)?;
+        let kernels = index.functions.iter().map(|_| OnceLock::new()).collect();
+        Ok(Self { text, index, kernels })
     }
+
     /// The number in `.target`: 70 for `sm_70`.
     pub fn target(&self) -> u32 {
-        unimplemented!()
+        self.index.target
     }
+
     /// The names of its kernels, in the order of the text.
     pub fn kernel_names(&self) -> impl Iterator<Item = &str> {
-        std::iter::empty()
+        self.index
+            .functions
+            .iter()
+            .filter(|function| function.is_runnable_kernel())
+            .map(|function| &*function.name)
     }
+
     /// Decodes a kernel, once. If it cannot run, the error names the instruction and its line.
-    pub fn kernel(&self, _name: &str) -> Result<Arc<Kernel>, Error> {
-        unimplemented!()
+    pub fn kernel(&self, name: &str) -> Result<Arc<Kernel>, Error> {
+        match self.index.symbols.get(name) {
+            Some(&Symbol::Function(id)) if self.index.functions[id].is_runnable_kernel() => self.kernels[id]
+                .get_or_init(|| decode::kernel(&self.text, &self.index, id).map(Arc::new))
+                .clone(),
+            _ => Err(self.no_such_kernel(name)),
+        }
     }
+
+    fn no_such_kernel(&self, name: &str) -> Error {
+        let mut message = format!("the module has no kernel `{}`", excerpt(name));
+        if let Some(mangled) =
+            self.kernel_names().find(|known| known.starts_with("_Z") && known.contains(name))
+        {
+            message += &format!("; it has `{}`, so declare the kernel `extern \"C\"`", excerpt(mangled));
+        } else {
+            let known: Vec<_> = self.kernel_names().take(8).map(excerpt).collect();
+            let more = if self.kernel_names().nth(8).is_some() { ", ..." } else { "" };
+            message += &format!("; its kernels are [{}{more}]", known.join(", "));
+        }
+        Error::new(ErrorKind::NotFound, message)
+    }
+
     /// Decodes every kernel, to list which can run and why the others cannot.
     pub fn survey(&self) -> impl Iterator<Item = (&str, Result<Arc<Kernel>, Error>)> {
         self.kernel_names().map(|name| (name, self.kernel(name)))
     }
+
     /// Bytes of `.global` and `.const` variables; often 0.
     pub fn variables_size(&self) -> usize {
-        unimplemented!()
+        self.index.image.size()
     }
+
     /// The variables' initial bytes, for global memory at `base`, a multiple of 256.
-    pub fn variables_image(&self, _base: u64) -> Vec<u8> {
-        unimplemented!()
+    pub fn variables_image(&self, base: u64) -> Vec<u8> {
+        self.index.image.bytes(base)
     }
+
     /// Finds a `.global` or `.const` variable.
-    pub fn variable(&self, _name: &str) -> Option<Variable> {
-        unimplemented!()
+    pub fn variable(&self, name: &str) -> Option<Variable> {
+        match self.index.symbols.get(name)? {
+            &Symbol::Global { offset, size } => {
+                Some(Variable { offset: offset as usize, size: size as usize })
+            }
+            _ => None,
+        }
     }
+
     /// The text of a line, trimmed, for reports. Takes time in proportion to the module.
-    pub fn line_text(&self, _line: u32) -> Option<&str> {
-        unimplemented!()
+    pub fn line_text(&self, line: u32) -> Option<&str> {
+        self.text.lines().nth(line.checked_sub(1)? as usize).map(str::trim)
     }
+
     /// The source of a line, if the PTX has line information. Takes time in proportion to the module.
-    pub fn source_location(&self, _line: u32) -> Option<SourceLocation> {
-        unimplemented!()
+    pub fn source_location(&self, line: u32) -> Option<SourceLocation> {
+        let bodies = self.index.functions.iter().filter_map(|function| function.definition);
+        let first = bodies.map(|start| start.line()).filter(|&start| start <= line).max()?;
+        let lines = self.text.lines().take(line as usize).skip(first as usize);
+        let directive = lines
+            .filter_map(|text| text.trim_start().strip_prefix(".loc")?.strip_prefix([' ', '\t']))
+            .last()?;
+        let mut numbers = directive.split_whitespace().map(|number| number.parse::<u32>().ok());
+        let file = self.index.files.get(&numbers.next()??.into())?.clone();
+        Some(SourceLocation { file, line: numbers.next()?? })
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module").field("kernels", &self.kernel_names().count()).finish_non_exhaustive()
+    }
+}
+
+fn binary_kind(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0x7f, b'E', b'L', b'F', ..] => Some("a cubin or another ELF file"),
+        [0x50, 0xed, 0x55, 0xba, ..] | [0xb1, 0x43, 0x62, 0x46, ..] => Some("a fatbin"),
+        [b'B', b'C', 0xc0, 0xde, ..] => Some("LLVM bitcode"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Some("UTF-16"),
+        _ if bytes.starts_with(b"__CLANG_OFFLOAD_BUNDLE__") => Some("an offload bundle"),
+        _ => None,
     }
 }

@@ -1,0 +1,304 @@
+//! Loads, stores and atomics in every state space.
+
+use crate::atomic::Operation;
+use crate::exec::spin::Verdict;
+use crate::exec::turn::Turn;
+use crate::exec::{Step, first_lane, stop};
+use crate::ir::{Instruction, Memory, Space, Transfer, Width, each_lane, window};
+use crate::syntax::types::Type;
+use crate::{Access, AccessKind, Atomic, Denied, FaultKind, Lanes, Ordering, Scope, Site, WARP_SIZE};
+
+/// Reads 1, 2, 4, 8 or 16 bytes.
+#[inline(always)]
+pub fn read(bytes: &[u8]) -> u128 {
+    match *bytes {
+        [a] => a as u128,
+        [a, b] => (a as u16 | (b as u16) << 8) as u128,
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]) as u128,
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]) as u128,
+        _ => bytes.try_into().map_or(0, u128::from_le_bytes),
+    }
+}
+
+#[inline(always)]
+fn write(bytes: &mut [u8], value: u128) {
+    match bytes.len() {
+        4 => bytes.copy_from_slice(&(value as u32).to_le_bytes()),
+        8 => bytes.copy_from_slice(&(value as u64).to_le_bytes()),
+        size => bytes.copy_from_slice(&value.to_le_bytes()[..size]),
+    }
+}
+
+/// Carries out one lane's access to bytes that the block owns. Returns whether they changed.
+#[inline(always)]
+fn apply(kind: &AccessKind<'_>, lane: usize, bytes: &mut [u8], data: &mut u128) -> bool {
+    let old = read(bytes);
+    let new = match kind {
+        AccessKind::Store => *data,
+        AccessKind::Atomic(atomic) | AccessKind::Reduce(atomic) => atomic.apply(lane, old as u64).into(),
+        _ => old,
+    };
+    *data = old;
+    if new != old {
+        write(bytes, new);
+    }
+    new != old
+}
+
+fn verb(transfer: &Transfer) -> &'static str {
+    match transfer {
+        Transfer::Load(_) | Transfer::MultimemLoad(_) => "a load",
+        Transfer::Store | Transfer::MultimemStore => "a store",
+        _ => "an atomic",
+    }
+}
+
+fn denied(denied: Denied) -> Step {
+    stop(FaultKind::Denied, denied.lane % WARP_SIZE, denied.message)
+}
+
+fn plain(transfer: Transfer, space: Space, size: u8) -> Memory {
+    Memory {
+        transfer,
+        space,
+        offset: 0,
+        element_size: size,
+        count: 1,
+        ordering: Ordering::Weak,
+        scope: Scope::Cta,
+    }
+}
+
+impl Turn<'_> {
+    /// Returns whether the lanes should park.
+    pub(super) fn memory(&mut self, instruction: &Instruction, memory: &Memory, lanes: u32) -> Step<bool> {
+        let registers = &self.warp.registers;
+        let bases = registers.row(self.constants, instruction.inputs[0]);
+        each_lane!(lane in lanes => { self.addresses[lane] = bases[lane].wrapping_add(memory.offset) });
+
+        // A `.b128` element takes two registers.
+        let bits = if memory.element_size > 8 { 64 } else { 8 * memory.element_size as usize };
+        let (parts, mask) =
+            (8 * (memory.element_size * memory.count) as usize / bits, u64::MAX >> (64 - bits));
+        if matches!(memory.transfer, Transfer::Store | Transfer::MultimemStore) {
+            let row = registers.row(self.constants, instruction.inputs[1]);
+            each_lane!(lane in lanes => { self.data[lane] = (row[lane] & mask) as u128 });
+            for part in 1..parts {
+                let row = registers.row(self.constants, instruction.inputs[1 + part]);
+                each_lane!(lane in lanes => { self.data[lane] |= ((row[lane] & mask) as u128) << (part * bits) });
+            }
+        }
+
+        let park = self.transfer(instruction, memory, lanes)?;
+
+        let width = match memory.transfer {
+            Transfer::Load(width) => width,
+            Transfer::Atomic(Operation { ty, .. }) => Width::of(ty),
+            Transfer::MultimemLoad(_) => Width { mask, sign: 0 },
+            _ => return Ok(park),
+        };
+        let row = self.warp.registers.row_mut(instruction.outputs[0]);
+        each_lane!(lane in lanes => { row[lane] = width.extend(self.data[lane] as u64) });
+        for part in 1..parts {
+            let row = self.warp.registers.row_mut(instruction.outputs[part]);
+            each_lane!(lane in lanes => { row[lane] = width.extend((self.data[lane] >> (part * bits)) as u64) });
+        }
+        Ok(park)
+    }
+
+    /// Moves `self.data` to or from `self.addresses`.
+    fn transfer(&mut self, instruction: &Instruction, memory: &Memory, lanes: u32) -> Step<bool> {
+        let size = (memory.element_size * memory.count) as u64;
+        let mut all_bits = 0;
+        each_lane!(lane in lanes => { all_bits |= self.addresses[lane] });
+        if all_bits & (size - 1) != 0 {
+            let lane = Lanes(lanes).find(|&lane| self.addresses[lane] & (size - 1) != 0).unwrap_or(0);
+            let (verb, address) = (verb(&memory.transfer), self.addresses[lane]);
+            return stop(
+                FaultKind::Misaligned,
+                lane,
+                format!("{verb} of {size} bytes at the misaligned address {address:#x}"),
+            );
+        }
+        match memory.space {
+            Space::Generic if all_bits < window::SHARED => {
+                self.access(instruction, memory, Space::Global, lanes)
+            }
+            Space::Generic => {
+                let (mut rest, mut park) = (lanes, false);
+                let windows = [
+                    (window::SHARED, Space::Shared),
+                    (window::LOCAL, Space::Local),
+                    (window::PARAMETER, Space::Parameter),
+                ];
+                for (window, space) in windows {
+                    let mut inside = 0;
+                    each_lane!(lane in rest => { inside |= ((self.addresses[lane] >> 32 == window >> 32) as u32) << lane });
+                    rest &= !inside;
+                    park |= inside != 0 && self.access(instruction, memory, space, inside)?;
+                }
+                Ok(park | (rest != 0 && self.access(instruction, memory, Space::Global, rest)?))
+            }
+            space => self.access(instruction, memory, space, lanes),
+        }
+    }
+
+    /// Cuts addresses in a space of the block's own to 32 bits, and checks them.
+    fn confine(&mut self, memory: &Memory, space: Space, lanes: u32) -> Step {
+        let size = (memory.element_size * memory.count) as u64;
+        let common = if matches!(space, Space::Shared) {
+            self.common.shared.len()
+        } else {
+            self.launch.parameters.len()
+        };
+        each_lane!(lane in lanes => {
+            let offset = self.addresses[lane] & 0xffff_ffff;
+            self.addresses[lane] = offset;
+            let length = match space {
+                Space::Local => self.warp.stacks.get(lane).map_or(0, |stack| stack.memory.len()),
+                _ => common,
+            };
+            if offset + size > length as u64 {
+                let (verb, space) = (verb(&memory.transfer), format!("{space:?}").to_lowercase());
+                let message = format!("{verb} of {size} bytes at offset {} of {space} memory, which has {length} bytes", offset as i32);
+                return stop(FaultKind::OutOfBounds, lane, message);
+            }
+        });
+        Ok(())
+    }
+
+    fn access(&mut self, instruction: &Instruction, memory: &Memory, space: Space, lanes: u32) -> Step<bool> {
+        let global = matches!(space, Space::Global);
+        if !global {
+            self.confine(memory, space, lanes)?;
+        }
+        let registers = &self.warp.registers;
+        let atomic = |operation: Operation| Atomic {
+            operation: Operation { flush: global && operation.ty == Type::F32, ..operation },
+            operands: registers.row(self.constants, instruction.inputs[1]),
+            replacements: registers.row(self.constants, instruction.inputs[2]),
+        };
+        let kind = match memory.transfer {
+            Transfer::Load(_) => AccessKind::Load,
+            Transfer::Store => AccessKind::Store,
+            Transfer::Atomic(operation) => AccessKind::Atomic(atomic(operation)),
+            Transfer::Reduce(operation) => AccessKind::Reduce(atomic(operation)),
+            Transfer::MultimemLoad(reduction) => AccessKind::MultimemLoad(reduction),
+            Transfer::MultimemStore => AccessKind::MultimemStore,
+            Transfer::MultimemReduce(operation) => AccessKind::MultimemReduce(atomic(operation)),
+        };
+        let size = (memory.element_size * memory.count) as usize;
+        let access = Access {
+            site: Site { warp: self.number, lanes: Lanes(lanes), line: instruction.line },
+            kind,
+            addresses: &self.addresses,
+            size: size as u32,
+            element_size: memory.element_size as u32,
+            ordering: memory.ordering,
+            scope: memory.scope,
+        };
+
+        let (addresses, data) = (&self.addresses, &mut self.data);
+        let mut changed = false;
+        match space {
+            Space::Global | Space::Generic => {
+                self.hook.global(&access, data).or_else(denied)?;
+                changed = match kind {
+                    AccessKind::Load | AccessKind::MultimemLoad(_) => false,
+                    AccessKind::Atomic(atomic) => {
+                        Lanes(lanes).any(|lane| atomic.apply(lane, data[lane] as u64) != data[lane] as u64)
+                    }
+                    _ => true,
+                };
+            }
+            Space::Shared => {
+                if self.observes_shared {
+                    self.hook.shared(&access).or_else(denied)?;
+                }
+                let shared = &mut self.common.shared[..];
+                each_lane!(lane in lanes => {
+                    let start = addresses[lane] as usize;
+                    changed |= apply(&kind, lane, &mut shared[start..start + size], &mut data[lane]);
+                });
+            }
+            // Like registers, local memory is the thread's own: a spinning loop may keep its counter there.
+            Space::Local if matches!(kind, AccessKind::Load | AccessKind::Store) => {
+                each_lane!(lane in lanes => {
+                    let start = addresses[lane] as usize;
+                    apply(&kind, lane, &mut self.warp.stacks[lane].memory[start..start + size], &mut data[lane]);
+                });
+                return Ok(false);
+            }
+            Space::Parameter if matches!(kind, AccessKind::Load) => {
+                each_lane!(lane in lanes => { data[lane] = read(&self.launch.parameters[addresses[lane] as usize..][..size]) });
+                return Ok(false);
+            }
+            _ => {
+                let message =
+                    format!("{} in {} memory", verb(&memory.transfer), format!("{space:?}").to_lowercase());
+                return stop(FaultKind::IllegalInstruction, first_lane(lanes), message);
+            }
+        }
+
+        if changed {
+            self.wrote();
+            return Ok(false);
+        }
+        // The members of a multicast address cannot be watched through it.
+        if !matches!(kind, AccessKind::Load | AccessKind::Atomic(_)) {
+            return Ok(false);
+        }
+        let verdict = self.warp.spin.read(self.pc, &access, &self.data, !global);
+        Ok(self.heed(verdict))
+    }
+
+    /// Returns whether the lanes should park.
+    pub(super) fn heed(&mut self, verdict: Verdict) -> bool {
+        self.progress.advanced |= matches!(verdict, Verdict::News);
+        matches!(verdict, Verdict::Park)
+    }
+
+    pub(super) fn load_generic(
+        &mut self,
+        instruction: &Instruction,
+        lane: usize,
+        address: u64,
+        size: u8,
+    ) -> Step<u64> {
+        self.addresses[lane] = address;
+        self.transfer(
+            instruction,
+            &plain(Transfer::Load(Width::of(Type::U64)), Space::Generic, size),
+            1 << lane,
+        )?;
+        Ok(self.data[lane] as u64)
+    }
+
+    pub(super) fn copy_to_shared(&mut self, instruction: &Instruction, size: u8, lanes: u32) -> Step {
+        let [to, from, filled] =
+            [0, 1, 2].map(|input| *self.warp.registers.row(self.constants, instruction.inputs[input]));
+        let (mut values, mut whole) = ([0; WARP_SIZE], 0);
+        each_lane!(lane in lanes => {
+            let filled = filled[lane] as u32;
+            if filled >= size.into() {
+                whole |= 1 << lane;
+                continue;
+            }
+            for byte in 0..u64::from(filled) {
+                let value = self.load_generic(instruction, lane, from[lane].wrapping_add(byte), 1)?;
+                values[lane] |= u128::from(value) << (8 * byte);
+            }
+        });
+        (self.addresses, self.data) = (from, values);
+        if whole != 0 {
+            self.transfer(
+                instruction,
+                &plain(Transfer::Load(Width::of(Type::U64)), Space::Global, size),
+                whole,
+            )?;
+            each_lane!(lane in whole => { values[lane] = self.data[lane] });
+        }
+        (self.addresses, self.data) = (to, values);
+        self.transfer(instruction, &plain(Transfer::Store, Space::Shared, size), lanes).map(drop)
+    }
+}

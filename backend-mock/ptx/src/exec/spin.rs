@@ -1,0 +1,160 @@
+//! Notices that a warp spins.
+//!
+//! From its first strong read on, a warp's reads are remembered until it changes memory or one of them
+//! returns a new value. When a read comes round again and nothing new was read in between, the lanes are
+//! parked. That only postpones them, so a wrong guess costs time and never changes a result.
+
+use crate::ir::each_lane;
+use crate::{Access, LaneData, Ordering, Watch};
+
+/// A loop that reads more places than this in one round is left to its budget.
+const MAX_READS: usize = 512;
+
+#[derive(Debug)]
+struct Read {
+    /// Hashes of the instruction, lanes and addresses, and of the values.
+    place: u64,
+    values: u64,
+    last_seen: u64,
+    /// Times it has come round since the warp was pushed.
+    rounds: u32,
+    shared: bool,
+    /// Filled once it repeats.
+    watches: Vec<Watch>,
+}
+
+#[derive(Debug, Default)]
+pub struct Spin {
+    reads: Vec<Read>,
+    /// Where in `reads` a loop's next read will be.
+    cursor: usize,
+    /// Counts reads; the two below are values of it.
+    now: u64,
+    last_news: u64,
+    last_barrier: u64,
+    /// Rounds to go without parking.
+    credit: u32,
+    pub reads_clock: bool,
+    pub watches: Vec<Watch>,
+    /// Whether parked lanes poll shared memory or meet a barrier, so that other warps can end their wait.
+    pub depends_on_block: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Nothing,
+    News,
+    Park,
+}
+
+#[inline(always)]
+fn mix(hash: u64, value: u64) -> u64 {
+    (hash.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+impl Spin {
+    /// The warp has changed memory.
+    #[inline(always)]
+    pub fn wrote(&mut self) {
+        self.reads_clock = false;
+        self.forget();
+    }
+
+    fn forget(&mut self) {
+        self.reads.clear();
+        self.credit = 0;
+    }
+
+    pub fn met_barrier(&mut self) {
+        self.last_barrier = self.now;
+    }
+
+    /// Parked lanes go on, and will make a whole round before they park again.
+    pub fn wake(&mut self) {
+        self.last_news = self.now;
+        self.watches.clear();
+        self.depends_on_block = false;
+    }
+
+    pub fn push(&mut self, rounds: u32) {
+        self.credit = rounds;
+        self.reads.iter_mut().for_each(|read| read.rounds = 0);
+    }
+
+    pub fn is_pushed(&self) -> bool {
+        self.credit != 0 && !self.reads.is_empty()
+    }
+
+    pub fn read_clock(&mut self, pc: u32, lanes: u32) -> Verdict {
+        self.reads_clock = true;
+        self.note(mix(pc.into(), lanes.into()), 0, false, true, Vec::new)
+    }
+
+    pub fn read(&mut self, pc: u32, access: &Access<'_>, data: &LaneData, shared: bool) -> Verdict {
+        let strong = !matches!(access.ordering, Ordering::Weak);
+        if !strong && self.reads.is_empty() {
+            return Verdict::Nothing;
+        }
+        let lanes = access.site.lanes;
+        let (mut place, mut values) = (mix(mix(1, pc.into()), lanes.0.into()), 0);
+        each_lane!(lane in lanes.0 => {
+            place = mix(place, access.addresses[lane]);
+            values = mix(mix(values, data[lane] as u64), (data[lane] >> 64) as u64);
+        });
+        self.note(place, values, shared, strong, || {
+            let watch =
+                |lane: usize| Watch { address: access.addresses[lane], size: access.size, value: data[lane] };
+            let mut watches: Vec<_> = if strong && !shared { lanes.map(watch).collect() } else { Vec::new() };
+            watches.dedup();
+            watches
+        })
+    }
+
+    fn note(
+        &mut self,
+        place: u64,
+        values: u64,
+        shared: bool,
+        strong: bool,
+        watches: impl FnOnce() -> Vec<Watch>,
+    ) -> Verdict {
+        self.now += 1;
+        let found = match self.reads.get(self.cursor) {
+            Some(read) if read.place == place => Some(self.cursor),
+            _ => self.reads.iter().position(|read| read.place == place),
+        };
+        let Some(index) = found.filter(|&index| self.reads[index].values == values) else {
+            if found.is_some() || self.reads.len() == MAX_READS {
+                self.forget();
+            }
+            if strong || !self.reads.is_empty() {
+                self.reads.push(Read {
+                    place,
+                    values,
+                    last_seen: self.now,
+                    rounds: 0,
+                    shared,
+                    watches: Vec::new(),
+                });
+            }
+            self.last_news = self.now;
+            return Verdict::News;
+        };
+        self.cursor = index + 1;
+        let read = &mut self.reads[index];
+        let round_start = std::mem::replace(&mut read.last_seen, self.now);
+        if read.watches.is_empty() {
+            read.watches = watches();
+        }
+        read.rounds = read.rounds.saturating_add(1);
+        if !strong || round_start <= self.last_news || read.rounds <= self.credit {
+            return Verdict::Nothing;
+        }
+        self.depends_on_block |= self.last_barrier >= round_start;
+        for read in self.reads.iter().filter(|read| read.last_seen > round_start) {
+            self.watches.extend_from_slice(&read.watches);
+            self.depends_on_block |= read.shared;
+        }
+        Verdict::Park
+    }
+}
