@@ -60,7 +60,7 @@ class Nvrtc:
             log = self._text(program, "ProgramLog").strip()
             if failed or "warning" in log:
                 raise GenerateError(f"{source} does not compile cleanly:\n{log}")
-            return without_unused_constants(self._text(program, "PTX")).rstrip() + "\n"
+            return tidied(self._text(program, "PTX"))
         finally:
             self.library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -72,10 +72,12 @@ class Nvrtc:
         return text.value.decode()
 
 
-def without_unused_constants(ptx: str) -> str:
-    """NVRTC gives every constexpr a variable, for which each load of the module would allocate memory."""
+def tidied(ptx: str) -> str:
+    """Drops what only costs time to load: blank lines, markers, and NVRTC's variable for every constexpr."""
     constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.* = .*;\n", re.MULTILINE)
-    return constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
+    used = constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
+    noise = ("", "// begin inline asm", "// end inline asm")
+    return "".join(f"{line}\n" for line in used.splitlines() if line.strip() not in noise)
 
 
 def output_of(source: Path) -> Path:

@@ -46,7 +46,8 @@ enum class Cause : u8 {
   OutOfRange = 6,
 };
 
-// `Team::state` holds GRID_WORDS words for barriers across a grid, then a word for each slot and rank.
+// `Team::state` holds GRID_WORDS words that only this rank uses, then a word for each barrier slot and rank.
+// Of the former, the last is set once a kernel has seen the team fail, and the rest serve barriers across a grid.
 constexpr u32 GRID_WORDS = 32;
 constexpr u32 BARRIER_SLOTS = 256;
 
@@ -63,14 +64,22 @@ struct Team {
   // GRID_WORDS + BARRIER_SLOTS * size words, zero at the start.
   Symmetric<u64> state;
 
-  // This read crosses the bus to the host: keep it off fast paths.
-  SYMGPU_FN bool failed() const { return load_relaxed(status) != 0; }
+  // Whether a kernel of this rank has already seen the team fail.
+  SYMGPU_FN bool known_to_have_failed() const { return load_relaxed<Scope::Device>(state.local + GRID_WORDS - 1) != 0; }
+
+  // Asks the host. Such reads queue up, a microsecond or two each, and hold up fences: keep them rare.
+  SYMGPU_FN bool failed() const {
+    if (load_relaxed(status) == 0) return false;
+    store_relaxed<Scope::Device>(state.local + GRID_WORDS - 1, 1);
+    return true;
+  }
 
   // Fails the team, unless it has failed already. The kernel should then return.
   SYMGPU_FN void fail(Cause cause, u32 peer = NO_PEER, u32 detail = 0) const {
     // PCIe may lack atomics. Two failures at the same moment race, and either is a true first.
-    if (!failed()) store_relaxed(status, u64(detail) << 32 | (peer & 0xff) << 16 | rank << 8 | u32(cause));
+    if (load_relaxed(status) == 0) store_relaxed(status, u64(detail) << 32 | (peer & 0xff) << 16 | rank << 8 | u32(cause));
     fence();
+    store_relaxed<Scope::Device>(state.local + GRID_WORDS - 1, 1);
   }
 
   // Whether `peer` is a rank of the team. If not, the team fails.
@@ -86,20 +95,25 @@ static_assert(sizeof(Symmetric<u8>) == 16 && sizeof(Team) == 40, "the host mirro
 class Deadline {
  public:
   // Whether to give up, because the team has failed or because the wait for `peer` just timed out.
-  SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER) {
-    if (++polls % POLLS_PER_CHECK != 0) return false;
-    if (team.failed()) return true;
+  // The wait may take `patience` times the team's timeout.
+  SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER, u32 patience = 1) {
+    if (__builtin_expect(++polls % POLLS_PER_CHECK != 0, true)) return false;
+    if (team.known_to_have_failed()) return true;
+    // Blocks take turns to ask the host, and none does early in a wait.
+    u32 checks = polls / POLLS_PER_CHECK;
+    if (checks >= CHECKS_PER_ASK && (checks + blockIdx.x) % CHECKS_PER_ASK == 0 && team.failed()) return true;
     u64 now = now_ns();
     if (start == 0) start = now;
     // A clock that was set back makes the difference negative.
-    if (i64(now - start) < 0 || now - start < team.timeout_ns) return false;
+    if (i64(now - start) < 0 || (now - start) / patience < team.timeout_ns) return false;
     team.fail(Cause::Timeout, peer);
     return true;
   }
 
  private:
-  // About 100 microseconds of polling, so that a healthy wait reads neither the clock nor host memory.
+  // About 100 microseconds of polling between two looks at the clock, and 3 milliseconds between two at the host.
   static constexpr u32 POLLS_PER_CHECK = 256;
+  static constexpr u32 CHECKS_PER_ASK = 32;
   u32 polls = 0;
   u64 start = 0;
 };

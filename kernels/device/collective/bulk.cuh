@@ -1,0 +1,127 @@
+// Collectives for large messages: between two meetings, each rank reads and writes its peers' buffers directly.
+#pragma once
+
+#include "collective/reduce.cuh"
+
+namespace symgpu {
+
+// A list of `count` addresses, `stride` bytes apart. With `distances`, address i lies on rank `first + i`.
+struct Places {
+  u8* base;
+  const u64* distances;
+  u64 stride;
+  u32 first;
+  u32 count;
+
+  // Thread `first_thread + i` puts address i into the block's table.
+  SYMGPU_FN void list(u8** table, u32 first_thread) const {
+    u32 i = threadIdx.x - first_thread;
+    if (i < count) table[i] = displaced(base + i * stride, distances ? distances[first + i] : 0);
+  }
+};
+
+struct Bulk {
+  Call call;
+  Places sources;
+  Places targets;
+  // The length at each place.
+  u64 bytes;
+  // A word that is zero between launches.
+  u32* tickets;
+  Reduction reduction;
+};
+
+// Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,
+// which costs the memory its open rows, and the slowest block then finishes alone.
+template <class Work>
+SYMGPU_FN void for_each_tile(u32* tickets, u32 tiles, Work work) {
+  __shared__ u32 drawn[2];
+  bool draws = tiles > gridDim.x;
+#pragma unroll 1
+  for (u32 tile = blockIdx.x, turn = 0; tile < tiles; turn ^= 1) {
+    // One ticket is drawn for each tile, so the last wraps the word back to zero.
+    u32 ticket = 0;
+    if (draws && threadIdx.x == 0) ticket = atomicInc(tickets, tiles - 1);
+    work(tile);
+    if (!draws) return;
+    if (threadIdx.x == 0) drawn[turn] = gridDim.x + ticket;
+    __syncthreads();
+    tile = drawn[turn];
+  }
+}
+
+constexpr u32 REDUCE_TILE = BULK_THREADS * sizeof(Quad);
+
+// Reduces the chunk at `offset` of all sources, which are aligned, and stores it in all targets.
+template <class Reducer>
+SYMGPU_FN void reduce_chunk(const Bulk& job, u8* const* sources, u8* const* targets, u64 offset) {
+  u32 bytes = u32(lesser(job.bytes - offset, sizeof(Quad))), ranks = job.reduction.ranks;
+  Reducer reducer;
+#pragma unroll 1
+  for (u32 first = 0; first < ranks; first += Reducer::GROUP) {
+    Quad chunks[Reducer::GROUP];
+#pragma unroll
+    for (Quad& chunk : chunks) chunk = {{Reducer::ABSENT, Reducer::ABSENT, Reducer::ABSENT, Reducer::ABSENT}};
+    if (LIKELY(bytes == sizeof(Quad))) {
+#pragma unroll
+      for (u32 i = 0; i < Reducer::GROUP; i++) {
+        if (first + i < ranks) chunks[i] = load_whole<Quad>(sources[first + i] + offset);
+      }
+    } else {
+#pragma unroll 1
+      for (u32 rank = lesser(first + Reducer::GROUP, ranks); rank-- > first;) {
+#pragma unroll
+        for (u32 i = Reducer::GROUP - 1; i > 0; i--) chunks[i] = chunks[i - 1];
+        chunks[0] = load_bytes<4>(sources[rank] + offset, bytes);
+      }
+    }
+    reducer.absorb(chunks, first, job.reduction);
+  }
+  Quad result = reducer.finish(job.reduction);
+  if (LIKELY(is_whole<Quad>(job.targets.base, bytes))) {
+#pragma unroll 4
+    for (u32 i = 0; i < job.targets.count; i++) store_whole(targets[i] + offset, result);
+  } else {
+#pragma unroll 1
+    for (u32 i = 0; i < job.targets.count; i++) store_chunk(targets[i] + offset, bytes, result);
+  }
+}
+
+template <class Reducer>
+struct ReduceTiles {
+  static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
+    for_each_tile(job.tickets, u32((job.bytes + REDUCE_TILE - 1) / REDUCE_TILE), [&](u32 tile) {
+      u64 offset = u64(tile) * REDUCE_TILE + threadIdx.x * sizeof(Quad);
+      if (offset < job.bytes) reduce_chunk<Reducer>(job, sources, targets, offset);
+    });
+  }
+};
+
+// Copies one source to all targets, or each of several sources to a target of its own.
+struct CopyTiles {
+  static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
+    u32 pieces = job.sources.count;
+    for_each_tile(job.tickets, u32((job.bytes + COPY_TILE - 1) / COPY_TILE) * pieces, [&](u32 tile) {
+      // Ranks start at different peers, so that they do not all crowd one link.
+      u32 piece = (tile + job.call.team.rank) % pieces;
+      u64 offset = u64(tile / pieces) * COPY_TILE;
+      auto to = [&](u32 i) { return targets[piece + i] + offset; };
+      copy_tile(sources[piece] + offset, to, pieces == 1 ? job.targets.count : 1, u32(lesser(job.bytes - offset, COPY_TILE)));
+    });
+  }
+};
+
+// With no steps, it works on this rank's memory alone and meets nobody.
+template <class Tiles>
+SYMGPU_FN void bulk_collective(const Bulk& job) {
+  __shared__ u8* sources[MAX_RANKS];
+  __shared__ u8* targets[MAX_RANKS];
+  Meeting meeting(job.call);
+  job.sources.list(sources, 2 * MAX_RANKS);
+  job.targets.list(targets, 3 * MAX_RANKS);
+  if (!meeting.enter()) return;
+  Tiles::run(job, sources, targets);
+  meeting.leave();
+}
+
+}  // namespace symgpu

@@ -1,0 +1,69 @@
+// Packets: data that carries its own flag, so that it needs no fence and arrives after one hop.
+#pragma once
+
+#include "collective/chunk.cuh"
+
+namespace symgpu {
+
+// Only 64-bit accesses are indivisible, so each half holds 32 bits of data under the number of its round.
+struct alignas(16) Packet {
+  u64 half[2];
+
+  static SYMGPU_FN Packet of(Pair data, u32 round) {
+    return {{u64(round) << 32 | data.word[0], u64(round) << 32 | data.word[1]}};
+  }
+
+  // Zero if the packet belongs to this round.
+  SYMGPU_FN u32 staleness(u32 round) const { return (u32(half[0] >> 32) ^ round) | (u32(half[1] >> 32) ^ round); }
+
+  SYMGPU_FN Pair data() const { return {{u32(half[0]), u32(half[1])}}; }
+};
+
+// These two do nothing if `wanted` is zero. An `if` around them would keep a row of them from starting together.
+SYMGPU_FN void store_packet(Packet* at, Packet packet, u32 wanted = 1) {
+#if SYMGPU_HIP
+  if (!wanted) return;
+  store_relaxed(&at->half[0], packet.half[0]);
+  store_relaxed(&at->half[1], packet.half[1]);
+#else
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::"l"(at),
+               "l"(packet.half[0]), "l"(packet.half[1]), "r"(wanted)
+               : "memory");
+#endif
+}
+
+SYMGPU_FN void load_packet(Packet& packet, const Packet* at, u32 wanted = 1) {
+#if SYMGPU_HIP
+  if (wanted) packet = {{load_relaxed(&at->half[0]), load_relaxed(&at->half[1])}};
+#else
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+               : "+l"(packet.half[0]), "+l"(packet.half[1])
+               : "l"(at), "r"(wanted)
+               : "memory");
+#endif
+}
+
+// Waits for one packet from `peer`, and stores at most `bytes` bytes of it.
+SYMGPU_FN bool deliver_packet(const Team& team, const Packet* at, u32 round, u32 peer, u8* to, u32 bytes) {
+  for (Deadline deadline;;) {
+    Packet packet = {};
+    load_packet(packet, at);
+    if (packet.staleness(round) == 0) {
+      store_chunk(to, bytes, packet.data());
+      return true;
+    }
+    if (deadline.expired(team, peer)) return false;
+  }
+}
+
+// A packet that lay untouched for 2^32 rounds would pass for a new one. So in the last two of every 2^30 rounds,
+// the whole block that has just read a mailbox stamps all of it with that round.
+SYMGPU_FN void expire_old_packets(Packet* mailbox, u32 packets, u32 round) {
+  if (LIKELY((round + 2) % (1u << 30) >= 2)) return;
+  __syncthreads();
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < packets; i += blockDim.x) store_packet(mailbox + i, Packet::of({}, round));
+  fence();
+}
+
+}  // namespace symgpu
