@@ -2,6 +2,7 @@
 #pragma once
 
 #include "symgpu/platform.cuh"
+#include "symgpu/element.cuh"
 #include "symgpu/memory.cuh"
 #include "symgpu/team.cuh"
 #include "symgpu/signal.cuh"

@@ -3,6 +3,8 @@
 mod copies;
 mod dma;
 mod embedded;
+#[allow(dead_code)]
+mod library;
 mod multicast;
 mod one_sided;
 
