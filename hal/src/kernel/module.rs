@@ -12,7 +12,8 @@ use crate::{Device, Error, ErrorKind, Platform, Result, Source};
 
 /// Device code, loaded on one device. Its kernels, and the work that runs them, keep it loaded.
 ///
-/// Loading can wait for running kernels, so get modules and their kernels before any rank starts to wait.
+/// Loading waits until no work on the device waits for a peer. Ranks that share a device therefore load
+/// their modules before any of them starts to wait.
 #[derive(Clone)]
 pub struct Module(Held<Loaded>);
 
@@ -90,7 +91,7 @@ impl Device {
         let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
         let platform = self.platform();
         // SAFETY: the caller's promise.
-        let raw = unsafe { platform.backend().load_module(self.ordinal(), image) }?;
+        let raw = self.load_code(|| unsafe { platform.backend().load_module(self.ordinal(), image) })?;
         Ok(Module(Held::new(platform, Loaded { platform: platform.clone(), raw, entries: Mutex::default() })))
     }
 }

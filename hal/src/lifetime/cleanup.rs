@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use super::backlog::{Backlog, Chore};
 use super::{Timeline, Uses};
 use crate::raw::{Backend, Ordinal, Wait};
-use crate::{Platform, Result};
+use crate::{DEFAULT_TIMEOUT, Device, Platform, Result};
 
 /// Whose kernels a free may wait for.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl Chore for Follower {
 
 impl Chore for Free {
     fn is_due(&self, platform: &Platform) -> bool {
-        platform.cleanup().within(self.reach).iter().all(CardActivity::is_quiet)
+        platform.cleanup().within(self.reach).iter().all(CardActivity::allows_frees)
     }
 
     fn run(self, platform: &Platform) -> Option<Self> {
@@ -74,8 +74,12 @@ impl Chore for Free {
 }
 
 impl CardActivity {
-    fn is_quiet(&self) -> bool {
-        self.timelines.lock().iter().filter_map(Weak::upgrade).all(|timeline| timeline.is_quiet())
+    fn all(&self, holds: impl Fn(&Timeline) -> bool) -> bool {
+        self.timelines.lock().iter().filter_map(Weak::upgrade).all(|timeline| holds(&timeline))
+    }
+
+    fn allows_frees(&self) -> bool {
+        self.all(|timeline| !timeline.is_capturing() && timeline.is_quiet())
     }
 }
 
@@ -153,6 +157,30 @@ impl Platform {
     fn wait_briefly(&self, patience: Duration, mut ready: impl FnMut() -> bool + Send) {
         let wait = Wait::idle(&"the clean-up threads", Duration::from_micros(200));
         self.host().wait(wait.until(self.now() + patience), &mut ready);
+    }
+}
+
+impl Device {
+    /// Runs a driver call that may load code, once no work on the card waits for a peer or the host.
+    ///
+    /// Such a call waits for running kernels and blocks other threads' launches meanwhile, so a peer could not
+    /// end the wait. `load` does not go through [`Platform::call`], and queues no work that waits.
+    pub(crate) fn load_code<R>(&self, load: impl FnOnce() -> Result<R>) -> Result<R> {
+        let platform = self.platform();
+        let card = &platform.cleanup().cards[self.ordinal()];
+        let what = &"the device's waiting work to end, as code cannot load before that (load modules and warm \
+                     multiplies up before any rank starts to wait)";
+        let deadline = platform.now() + DEFAULT_TIMEOUT;
+        loop {
+            if let Some(_alone) = card.gate.try_write_for(Duration::from_millis(1))
+                && card.all(Timeline::is_quiet)
+            {
+                return load();
+            }
+            let left = deadline.saturating_sub(platform.now());
+            let is_worth_trying = || !left.is_zero() && card.all(Timeline::is_quiet);
+            platform.wait_for(what, left, || Ok(is_worth_trying().then_some(())))?;
+        }
     }
 }
 

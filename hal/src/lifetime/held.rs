@@ -1,12 +1,10 @@
 //! A value that outlives the work that uses it.
 
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::{Place, Resource, Uses};
+use super::{Place, Resource, UseLog};
 use crate::Platform;
 
 /// A shared value that is dropped only when its clones, the queued work and the graphs that
@@ -15,7 +13,7 @@ pub struct Held<T: Send + Sync + 'static>(pub(super) Arc<Holder<T>>);
 
 pub(super) struct Holder<T: Send + Sync + 'static> {
     platform: Platform,
-    uses: Mutex<Uses>,
+    uses: UseLog,
     value: ManuallyDrop<T>,
 }
 
@@ -23,7 +21,7 @@ impl<T: Send + Sync + 'static> Held<T> {
     /// Takes `value`, for use by work on `platform`.
     pub fn new(platform: &Platform, value: T) -> Self {
         let value = ManuallyDrop::new(value);
-        Self(Arc::new(Holder { platform: platform.clone(), uses: Mutex::default(), value }))
+        Self(Arc::new(Holder { platform: platform.clone(), uses: UseLog::default(), value }))
     }
 }
 
@@ -46,7 +44,7 @@ impl<T: Send + Sync + 'static> Resource for Holder<T> {
         &self.platform
     }
 
-    fn uses(&self) -> &Mutex<Uses> {
+    fn uses(&self) -> &UseLog {
         &self.uses
     }
 
@@ -59,6 +57,6 @@ impl<T: Send + Sync + 'static> Drop for Holder<T> {
     fn drop(&mut self) {
         // SAFETY: this is the only place that takes the value, and nothing reads it afterwards.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        self.platform.after(mem::take(self.uses.get_mut()), move || drop(value));
+        self.platform.after(self.uses.take(), move || drop(value));
     }
 }

@@ -22,4 +22,4 @@ pub use serial::Serial;
 pub(crate) use timeline::{Timeline, TimelineState};
 pub use usage::Usage;
 pub(crate) use usage::{Place, Resource};
-pub(crate) use uses::Uses;
+pub(crate) use uses::{UseLog, Uses};

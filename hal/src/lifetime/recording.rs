@@ -7,7 +7,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Fate, Serial, Timeline, Usage};
-use crate::{Result, Stream};
+use crate::memory::allocation::Allocation;
+use crate::raw::RawStream;
+use crate::{AsView, Result, Stream};
 
 /// A capture in progress.
 #[derive(Default)]
@@ -20,6 +22,8 @@ struct Progress {
     members: Vec<Stream>,
     /// For each serial, by key, the member that named it last.
     last_users: FxHashMap<usize, Arc<Timeline>>,
+    /// For each member, memory that its work has finished with. The graph keeps it in any case.
+    scratch: FxHashMap<RawStream, Arc<Allocation>>,
     ended: bool,
 }
 
@@ -101,7 +105,23 @@ impl Recording {
         }
         let mut progress = self.0.lock();
         progress.last_users.clear();
+        progress.scratch.clear();
         (result, std::mem::take(&mut progress.recorded))
+    }
+}
+
+impl Stream {
+    /// Device memory for the next piece of work alone. In a capture, all such work of a stream shares it.
+    pub(crate) fn scratch(&self, bytes: usize) -> Result<Arc<Allocation>> {
+        let allocate = || Ok(self.alloc::<u8>(bytes)?.view().allocation().clone());
+        let Some(recording) = self.timeline().current_recording() else { return allocate() };
+        let stream = self.timeline().raw;
+        if let Some(memory) = recording.0.lock().scratch.get(&stream).filter(|memory| memory.bytes >= bytes) {
+            return Ok(memory.clone());
+        }
+        let memory = allocate()?;
+        recording.0.lock().scratch.insert(stream, memory.clone());
+        Ok(memory)
     }
 }
 

@@ -3,10 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Fate, Held, Serial, Timeline, TimelineState, Uses};
+use super::{Fate, Held, Serial, Timeline, TimelineState, UseLog};
 use crate::raw::Ordinal;
 use crate::{Error, Platform, Pod, Result, View};
 
@@ -21,7 +20,7 @@ pub(crate) enum Place {
 /// Something that queued work can use.
 pub(crate) trait Resource: Send + Sync + 'static {
     fn platform(&self) -> &Platform;
-    fn uses(&self) -> &Mutex<Uses>;
+    fn uses(&self) -> &UseLog;
     fn place(&self) -> Place;
 }
 
@@ -100,7 +99,7 @@ impl<'a> Usage<'a> {
 
     /// Refuses work that cannot run on `timeline`, and says whether it touches pinned memory.
     #[inline]
-    fn validate(&self, timeline: &Timeline) -> Result<bool> {
+    pub(crate) fn validate(&self, timeline: &Timeline) -> Result<bool> {
         let mut pinned = false;
         for kept in &self.kept {
             let resource = kept.resource();
@@ -154,7 +153,7 @@ impl Timeline {
         state.submitted += 1;
         let number = state.submitted;
         for kept in &usage.kept {
-            kept.resource().uses().lock().note(self, number);
+            kept.resource().uses().note(self, number);
         }
         for fate in &usage.fates {
             self.watchlist.add(fate, number);

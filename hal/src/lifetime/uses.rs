@@ -1,7 +1,9 @@
 //! The queued work that uses one resource.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Timeline;
@@ -50,4 +52,48 @@ impl Uses {
 #[inline]
 fn is(stream: Option<&Arc<Timeline>>, user: &Arc<Timeline>) -> bool {
     stream.is_some_and(|stream| Arc::ptr_eq(stream, user))
+}
+
+/// The [`Uses`] of a resource that threads share. Most meet one stream, and for that one a note takes no lock.
+#[derive(Default)]
+pub(crate) struct UseLog {
+    first: OnceLock<Arc<Timeline>>,
+    /// Written only under the lock of `first`.
+    first_last: AtomicU64,
+    others: Mutex<Uses>,
+}
+
+impl UseLog {
+    #[inline]
+    pub fn new(mut uses: Uses) -> Self {
+        match uses.0.pop() {
+            None => Self::default(),
+            Some((user, last)) => Self { first: user.into(), first_last: last.into(), others: uses.into() },
+        }
+    }
+
+    /// The caller holds the lock of `timeline`.
+    #[inline]
+    pub fn note(&self, timeline: &Arc<Timeline>, number: u64) {
+        if Arc::ptr_eq(self.first.get_or_init(|| timeline.clone()), timeline) {
+            self.first_last.store(number, Ordering::Release);
+        } else {
+            self.others.lock().note(timeline, number);
+        }
+    }
+
+    pub fn snapshot(&self) -> Uses {
+        let mut uses = self.others.lock().clone();
+        uses.0.extend(self.first.get().map(|user| (user.clone(), self.first_last.load(Ordering::Acquire))));
+        uses
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Uses {
+        let mut uses = std::mem::take(self.others.get_mut());
+        if let Some(user) = self.first.take() {
+            uses.0.push((user, *self.first_last.get_mut()));
+        }
+        uses
+    }
 }

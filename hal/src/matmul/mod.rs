@@ -1,1 +1,12 @@
-//! Matrix multiply.
+//! Matrix multiply: describing one, checking it, choosing an algorithm and queueing it.
+
+mod describe;
+pub(crate) mod library;
+mod matrix;
+mod plan;
+mod tune;
+
+pub use describe::Matmul;
+pub use matrix::{Matrix, MatrixElement, MatrixMut};
+
+pub use crate::raw::Activation;

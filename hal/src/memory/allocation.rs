@@ -5,10 +5,8 @@ use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::pool::{Block, Pool};
-use crate::lifetime::{Place, Resource, Uses};
+use crate::lifetime::{Place, Resource, UseLog, Uses};
 use crate::raw::{ALIGNMENT, Address};
 use crate::{Error, Platform, Result};
 
@@ -18,7 +16,7 @@ pub(crate) struct Allocation {
     pub address: Address,
     pub bytes: usize,
     pub place: Place,
-    pub uses: Mutex<Uses>,
+    pub uses: UseLog,
     origin: Origin,
 }
 
@@ -71,7 +69,7 @@ impl Allocation {
         uses: Uses,
         origin: Origin,
     ) -> Arc<Self> {
-        Arc::new(Self { platform: platform.clone(), address, bytes, place, uses: Mutex::new(uses), origin })
+        Arc::new(Self { platform: platform.clone(), address, bytes, place, uses: UseLog::new(uses), origin })
     }
 
     #[allow(dead_code)]
@@ -104,7 +102,7 @@ impl Resource for Allocation {
     }
 
     #[inline]
-    fn uses(&self) -> &Mutex<Uses> {
+    fn uses(&self) -> &UseLog {
         &self.uses
     }
 
@@ -116,7 +114,7 @@ impl Resource for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let uses = mem::take(self.uses.get_mut());
+        let uses = self.uses.take();
         match mem::replace(&mut self.origin, Origin::None) {
             Origin::None => {}
             Origin::Pool(pool, block) => pool.give_back(block, uses),

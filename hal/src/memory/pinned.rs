@@ -79,7 +79,7 @@ impl<T: Pod> Pinned<T> {
             }
             // Pairs with the drop of the last graph's share.
             fence(Ordering::Acquire);
-            let uses = uses.lock().clone();
+            let uses = uses.snapshot();
             if !uses.are_over() {
                 let cause = "queued work uses this pinned buffer; wait for its stream or an event first";
                 return Err(Error::new(ErrorKind::Busy, cause));

@@ -95,6 +95,14 @@ impl<'a, T: Pod> View<'a, T> {
         })
     }
 
+    /// Consecutive parts of `len` elements; the last may be shorter. A `len` of 0 gives none.
+    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+        (0..if len == 0 { 0 } else { self.len.div_ceil(len) }).map(move |index| {
+            let start = index * len;
+            Self { offset: self.offset + start * size_of::<T>(), len: len.min(self.len - start), ..self }
+        })
+    }
+
     /// The same bytes as elements of another type, which they must fit in size and alignment.
     pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
         let (bytes, size, align) = (self.size_in_bytes(), size_of::<U>(), align_of::<U>());
@@ -163,6 +171,11 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// The elements before `mid`, and those from it on.
     pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
         Ok((Self(self.0.slice(..mid)?), Self(self.0.slice(mid..)?)))
+    }
+
+    /// Consecutive parts of `len` elements; the last may be shorter. A `len` of 0 gives none.
+    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+        self.0.chunks(len).map(Self)
     }
 
     /// The same bytes as elements of another type, which they must fit in size and alignment.

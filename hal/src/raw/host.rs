@@ -86,6 +86,12 @@ pub trait Host: Send + Sync {
     /// `ready` is called at least once, and again whenever its answer may have changed, possibly on another
     /// thread. It may call the backend. It does not block, and it does not depend on the clock.
     fn wait(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool;
+
+    /// Whether the calling thread runs alone, so that all others stop while it blocks outside
+    /// [`wait`](Self::wait). A future then waits there, as its executor would block for good.
+    fn takes_turns(&self) -> bool {
+        false
+    }
 }
 
 /// The real clock and the operating system's threads.

@@ -46,6 +46,10 @@ pub trait Inspector: Send + Sync {
     /// of the same key. A key is any number that the threads share, such as an object's address.
     fn release(&self, _key: usize) {}
 
+    /// While a key is set, an event that a query finds reached is [released](Self::release) to that key and
+    /// does not order this thread. Housekeeping asks this way, so that it hides no missing wait.
+    fn aside(&self, _key: Option<usize>) {}
+
     /// The other half of [`release`](Self::release).
     fn acquire(&self, _key: usize) {}
 }

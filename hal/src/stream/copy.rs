@@ -33,12 +33,27 @@ impl Stream {
         }
         let mut usage = Usage::new();
         usage.touch(to).touch(from).cross_devices();
+        if to.is_pinned() && from.is_pinned() {
+            self.check_usage(&usage)?;
+            return self.copy_through_device(to, from);
+        }
         self.enqueue(&usage, |backend, stream| {
             if to.is_empty() {
                 return Ok(());
             }
             // SAFETY: the ranges are in bounds and apart, and `usage` keeps them.
             unsafe { backend.copy(stream, to.address(), from.address(), to.len(), direction(to, from)) }
+        })
+    }
+
+    /// A driver copies between pinned ranges on the calling thread, after waiting for the stream.
+    fn copy_through_device(&self, to: View<'_, u8>, from: View<'_, u8>) -> Result<()> {
+        const PART: usize = 4 << 20;
+        let between = self.alloc::<u8>(to.len().min(PART))?;
+        to.chunks(PART).zip(from.chunks(PART)).try_for_each(|(to, from)| {
+            let between = between.slice(..to.len())?;
+            self.copy_bytes(between, from)?;
+            self.copy_bytes(to, between)
         })
     }
 

@@ -145,6 +145,11 @@ impl Stream {
         timeline.submit(usage, |_| enqueue(timeline.platform.backend(), timeline.raw))
     }
 
+    /// Refuses what [`enqueue`](Self::enqueue) would, for work in several steps that must not stop halfway.
+    pub(crate) fn check_usage(&self, usage: &Usage<'_>) -> Result<()> {
+        usage.validate(self.timeline()).map(drop)
+    }
+
     #[inline]
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         &self.queue.timeline
