@@ -1,0 +1,338 @@
+//! Collective calls between hosts, through a board in shared memory.
+//!
+//! In each round every rank posts a notice and reads all the others. A rank can be at most one round ahead,
+//! so two pages for each rank are enough. All ranks read the same notices, so all reach the same verdict.
+
+use std::any::Any;
+use std::fmt::{self, Write};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::control::{PAGE_WORDS, Standing, load_bytes, store_bytes};
+use super::health::{Health, left};
+use super::member::Roster;
+use super::mesh::Mesh;
+use crate::lifetime::Fate;
+use crate::raw::Exported;
+use crate::{Error, ErrorKind, Result};
+
+// The words of a notice.
+const ROUND: usize = 0;
+const LENGTH: usize = 1;
+const NAME: Range<usize> = 2..8;
+const BODY: usize = NAME.end;
+const BODY_BYTES: usize = 8 * (PAGE_WORDS - BODY);
+/// Set in the length when the message is an error.
+const REFUSED: u64 = 1 << 63;
+
+/// One rank's end of the board.
+pub(super) struct Board {
+    pub health: Arc<Health>,
+    pub roster: Arc<Roster>,
+    pub mesh: Arc<Mesh>,
+    rounds: AtomicU64,
+    in_call: AtomicBool,
+}
+
+/// A collective call in progress. Each of its steps gives all ranks `Ok`, or all the same error.
+pub(crate) struct Call<'a> {
+    board: &'a Board,
+    name: &'static str,
+}
+
+/// Each rank's message.
+pub(crate) struct Messages {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Messages {
+    pub fn of(&self, rank: usize) -> &[u8] {
+        &self.bytes[rank.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[rank]]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.ends.len()).map(|rank| self.of(rank))
+    }
+}
+
+/// An object that a rank has [shared](Call::share).
+pub(crate) enum Parcel<T> {
+    /// From a rank of this process.
+    Local(Arc<T>),
+    /// From another process, to import.
+    Remote(Exported),
+}
+
+impl Board {
+    pub fn new(health: Arc<Health>, roster: Arc<Roster>, mesh: Arc<Mesh>) -> Self {
+        Self { health, roster, mesh, rounds: AtomicU64::new(0), in_call: AtomicBool::new(false) }
+    }
+
+    pub fn begin(&self, name: &'static str) -> Result<Call<'_>> {
+        self.health.check()?;
+        if self.in_call.swap(true, Ordering::Acquire) {
+            let cause = "this rank is inside another collective call of the team; make them one at a time";
+            return Err(Error::new(ErrorKind::InvalidState, cause));
+        }
+        Ok(Call { board: self, name })
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.board.in_call.store(false, Ordering::Release);
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn roster(&self) -> &Roster {
+        &self.board.roster
+    }
+
+    /// How many rounds the team has had, which is the same on all ranks.
+    pub(super) fn rounds(&self) -> u64 {
+        self.board.rounds.load(Ordering::Relaxed)
+    }
+
+    /// Gives `outcome` back if every rank's is `Ok`, and otherwise the error of the lowest rank that has one.
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.gather_bytes(outcome.as_ref().map(|_| &[][..]).map_err(Error::clone))?;
+        outcome
+    }
+
+    /// As [`agree`](Self::agree), and gives every rank's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, outcome: Result<T>) -> Result<Vec<T>> {
+        let message = outcome.and_then(|value| encode(&value));
+        self.gather_bytes(message.as_deref().map_err(Error::clone))?.iter().enumerate().map(decode).collect()
+    }
+
+    /// As [`gather`](Self::gather), for messages of any lengths.
+    pub fn gather_bytes(&self, outcome: Result<&[u8]>) -> Result<Messages> {
+        let refusal;
+        let (message, flag) = match outcome {
+            Ok(message) => (message, 0),
+            Err(error) => {
+                refusal = encode(&error)?;
+                (&refusal[..], REFUSED)
+            }
+        };
+        let (control, length) = (&self.board.health.control, message.len() as u64 | flag);
+        let round = self.round(length, message)?;
+        let stated = |rank| control.notice(rank, round)[LENGTH].load(Ordering::Relaxed);
+        let refuser = (0..control.size).find(|&rank| stated(rank) & REFUSED != 0);
+        let lengths: Vec<_> = (0..control.size).map(|rank| (stated(rank) & !REFUSED) as usize).collect();
+        let messages = self.read(round, &lengths, message)?;
+        match refuser {
+            None => Ok(messages),
+            Some(rank) => Err(blame(rank, &decode((rank, messages.of(rank)))?)),
+        }
+    }
+
+    /// Reads the bodies of `round`, and of as many more rounds as the longest message needs.
+    fn read(&self, mut round: u64, lengths: &[usize], mine: &[u8]) -> Result<Messages> {
+        let control = &self.board.health.control;
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let mut bytes = Vec::with_capacity(lengths.iter().sum::<usize>() + 8);
+        if longest <= BODY_BYTES {
+            for (rank, &length) in lengths.iter().enumerate() {
+                load_bytes(&control.notice(rank, round)[BODY..], length, &mut bytes);
+            }
+        } else {
+            let mut parts = vec![Vec::new(); lengths.len()];
+            for offset in (0..longest).step_by(BODY_BYTES) {
+                if offset > 0 {
+                    round = self.round(0, mine.get(offset..).unwrap_or_default())?;
+                }
+                for (rank, part) in parts.iter_mut().enumerate() {
+                    load_bytes(
+                        &control.notice(rank, round)[BODY..],
+                        lengths[rank].saturating_sub(offset),
+                        part,
+                    );
+                }
+            }
+            parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        }
+        let ends = lengths.iter().scan(0, |end, length| {
+            *end += length;
+            Some(*end)
+        });
+        Ok(Messages { bytes, ends: ends.collect() })
+    }
+
+    /// Posts a notice, waits for everybody's, and returns the round's number.
+    fn round(&self, length: u64, body: &[u8]) -> Result<u64> {
+        let Board { health, rounds, .. } = self.board;
+        let control = &health.control;
+        let round = rounds.fetch_add(1, Ordering::Relaxed) + 1;
+        let notice = control.notice(health.rank, round);
+        let mut name = [0; 8 * (NAME.end - NAME.start)];
+        name.iter_mut().zip(self.name.bytes()).for_each(|(slot, byte)| *slot = byte);
+        store_bytes(&notice[NAME], &name);
+        store_bytes(&notice[BODY..], body);
+        notice[LENGTH].store(length, Ordering::Relaxed);
+        // A key for each page, so that a rank that has run ahead lends the others none of its later history.
+        let key = control.notice(0, round).as_ptr().addr();
+        control.platform.inspect(|inspector| inspector.release(key));
+        notice[ROUND].store(round, Ordering::Release);
+
+        let awaited = Absent { health, round, name: self.name };
+        let mut next = 0;
+        let waited = control.platform.wait_for(&awaited, health.timeout(), || {
+            // Read first, so that a round that was completed before the failure or the departure still counts.
+            let outcome = health.check();
+            while next < control.size {
+                let standing = control.standing(next);
+                if !awaited.has_posted(next) {
+                    outcome?;
+                    return if standing == Standing::Present {
+                        Ok(None)
+                    } else {
+                        Err(left(health.rank, next))
+                    };
+                }
+                next += 1;
+            }
+            Ok(Some(()))
+        });
+        waited.map_err(|error| {
+            let culprit = error.rank().unwrap_or(next);
+            health.fail(error.with_rank(culprit))
+        })?;
+        control.platform.inspect(|inspector| inspector.acquire(key));
+        self.require_one_call(round).map(|()| round)
+    }
+
+    fn require_one_call(&self, round: u64) -> Result<()> {
+        let control = &self.board.health.control;
+        let words = |rank| &control.notice(rank, round)[NAME];
+        let values = |rank| words(rank).iter().map(|word| word.load(Ordering::Relaxed));
+        if (1..control.size).all(|rank| values(rank).eq(values(0))) {
+            return Ok(());
+        }
+        let names = (0..control.size).map(|rank| {
+            let mut name = Vec::new();
+            load_bytes(words(rank), usize::MAX, &mut name);
+            String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned()
+        });
+        require_equal("the call", names, "make the same collective calls on all ranks, in the same order")
+    }
+
+    /// Hands each rank's object, if it has one, to all. `export` runs only if the team has other processes.
+    pub fn share<T: Any + Send + Sync>(
+        &self,
+        outcome: Result<Option<Arc<T>>>,
+        export: impl FnOnce(&T) -> Result<Exported>,
+    ) -> Result<Vec<Option<Parcel<T>>>> {
+        let mailbox = &self.board.health.control.mailboxes[self.board.health.rank];
+        let exported = outcome.and_then(|object| {
+            let Some(object) = object else { return Ok(None) };
+            *mailbox.lock() = Some(object.clone());
+            Ok(Some(if self.roster().is_one_process() { Exported::default() } else { export(&object)? }))
+        });
+        let parcels = self.deliver(exported);
+        let _handed_over = mailbox.lock().take();
+        parcels
+    }
+
+    fn deliver<T: Any + Send + Sync>(
+        &self,
+        mine: Result<Option<Exported>>,
+    ) -> Result<Vec<Option<Parcel<T>>>> {
+        let Board { health, roster, mesh, .. } = self.board;
+        let label = |exported: &Exported| (exported.bytes.clone(), exported.descriptor.is_some());
+        let labels = self.gather(mine.as_ref().map(|mine| mine.as_ref().map(label)).map_err(Error::clone))?;
+        let sends = |rank: usize| labels[rank].as_ref().is_some_and(|label| label.1);
+        let descriptors = mesh.exchange(health, mine?.and_then(|mine| mine.descriptor), sends)?;
+        let parcels = labels.into_iter().zip(descriptors).enumerate().map(|(rank, (label, descriptor))| {
+            let Some((bytes, _)) = label else { return Ok(None) };
+            if !roster.shares_process(rank) {
+                return Ok(Some(Parcel::Remote(Exported { bytes, descriptor: descriptor.transpose()? })));
+            }
+            let object = health.control.mailboxes[rank].lock().clone().and_then(|any| any.downcast().ok());
+            object.map(|object| Some(Parcel::Local(object))).ok_or_else(|| unreadable(rank))
+        });
+        self.agree(parcels.collect())
+    }
+}
+
+/// The ranks that a round still waits for.
+struct Absent<'a> {
+    health: &'a Health,
+    round: u64,
+    name: &'static str,
+}
+
+impl Absent<'_> {
+    #[inline]
+    fn has_posted(&self, rank: usize) -> bool {
+        self.health.control.notice(rank, self.round)[ROUND].load(Ordering::Acquire) >= self.round
+    }
+}
+
+impl fmt::Display for Absent<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let absent = (0..self.health.control.size).filter(|&rank| !self.has_posted(rank));
+        write!(f, "{} to call {}", name_ranks(absent), self.name)
+    }
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(value).map_err(|error| Error::invalid(format!("a message cannot be encoded: {error}")))
+}
+
+pub(super) fn decode<T: DeserializeOwned>((rank, message): (usize, &[u8])) -> Result<T> {
+    serde_json::from_slice(message).map_err(|_| unreadable(rank))
+}
+
+pub(super) fn unreadable(rank: usize) -> Error {
+    let cause =
+        format!("rank {rank} sent a message that this rank cannot read; run one program on all ranks");
+    Error::new(ErrorKind::Mismatch, cause).with_rank(rank)
+}
+
+/// One rank's error, as all ranks report it.
+pub(super) fn blame(rank: usize, error: &Error) -> Error {
+    let cause = match error.rank() {
+        Some(_) => error.cause().to_owned(),
+        None => format!("on rank {rank}: {}", error.cause()),
+    };
+    let blamed = Error::new(error.kind(), cause).with_rank(error.rank().unwrap_or(rank));
+    error.vendor_code().into_iter().fold(blamed, Error::with_vendor_code)
+}
+
+/// `rank 1`, or `ranks 1, 2`.
+pub(super) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.to_string()).collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(", "))
+}
+
+/// Refuses values, one for each rank, that are not all equal, and says who has which.
+pub(crate) fn require_equal<T: PartialEq + fmt::Display>(
+    what: &str,
+    values: impl IntoIterator<Item = T>,
+    advice: &str,
+) -> Result<()> {
+    let mut camps: Vec<(T, Vec<usize>)> = Vec::new();
+    for (rank, value) in values.into_iter().enumerate() {
+        match camps.iter_mut().find(|(held, _)| *held == value) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => camps.push((value, vec![rank])),
+        }
+    }
+    let Some((_, fewest)) =
+        camps.iter().rev().min_by_key(|(_, ranks)| ranks.len()).filter(|_| camps.len() > 1)
+    else {
+        return Ok(());
+    };
+    let mut cause = format!("the ranks disagree on {what}:");
+    for (value, ranks) in &camps {
+        let _ = write!(cause, " {value} on {};", name_ranks(ranks.iter().copied()));
+    }
+    Err(Error::new(ErrorKind::Mismatch, format!("{cause} {advice}")).with_rank(fewest[0]))
+}

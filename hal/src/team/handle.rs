@@ -1,0 +1,308 @@
+//! A rank's handle of its team.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+
+use super::agreement::{Board, Call, require_equal};
+use super::control::Standing;
+use super::form::Lineage;
+use super::health::{Health, aborted};
+use super::heap::Heap;
+use super::segment::{PAGE, Segment, SymmetricHandle, Workshop};
+use super::watchdog::Watchdog;
+use super::{Member, TeamOptions};
+use crate::extend::Arguments;
+use crate::lifetime::{Fate, Held, Serial, Usage};
+use crate::raw::Address;
+use crate::{Argument, Device, Error, ErrorKind, Platform, Result, Stream};
+
+/// The most that one rank brings to a gather between hosts.
+const MAX_GATHER_BYTES: usize = 16 << 20;
+
+/// One rank's handle of a set of ranks that share a symmetric heap. Clones are the same rank.
+///
+/// All ranks make the calls marked *collective* in the same order. Each of those waits for the other hosts, and
+/// either succeeds everywhere or gives every rank the same error. A timeout, an abort or a lost peer fails the team
+/// for good. Dropping it never waits.
+///
+/// As a kernel's argument it is a `symgpu::Team`.
+#[derive(Clone)]
+pub struct Team(pub(super) Arc<Rank>);
+
+pub(super) struct Rank {
+    pub board: Board,
+    pub workshop: Workshop,
+    pub heap: Mutex<Heap>,
+    pub presence: Held<Presence>,
+    pub fate: Arc<dyn Fate>,
+    /// Orders this rank's barriers through gates.
+    pub barriers: Serial,
+    pub options: TeamOptions,
+    pub lineage: Lineage,
+    pub may_spin: bool,
+    pub checked: bool,
+    /// Whether some rank's backend checks programs.
+    pub inspected: bool,
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let health = &self.board.health;
+        if std::thread::panicking() {
+            health.fail(aborted(health.rank, "it panicked"));
+        }
+        health.abandon();
+    }
+}
+
+/// What lives while this rank can still do something for its peers: through a handle, a buffer, work or a graph.
+pub(super) struct Presence {
+    pub health: Arc<Health>,
+    /// `Team::state` of the device header.
+    pub state: Arc<Segment>,
+    /// The places of blocks that this rank is done with, and has not told the others of.
+    pub retired: Mutex<Vec<u64>>,
+    pub watchdog: Watchdog,
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.health.control.lower_standing(self.health.rank, Standing::Gone);
+    }
+}
+
+/// `symgpu::Team` of the device header. See [`Team::handle`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TeamHandle {
+    rank: u32,
+    size: u32,
+    timeout_ns: u64,
+    status: Address,
+    state: SymmetricHandle,
+}
+
+impl Team {
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.health().rank
+    }
+
+    /// How many ranks the team has.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members().len()
+    }
+
+    /// This rank's device.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.0.workshop.service.device()
+    }
+
+    /// The platform of that device.
+    #[inline]
+    pub fn platform(&self) -> &Platform {
+        self.device().platform()
+    }
+
+    /// Where each rank runs.
+    #[inline]
+    pub fn members(&self) -> &[Member] {
+        &self.0.board.roster.members
+    }
+
+    /// How many of the team's ranks use this rank's card, this one included.
+    pub fn ranks_on_card(&self) -> usize {
+        self.0.board.roster.ranks_on_card_of(self.rank())
+    }
+
+    /// The most ranks that share any one card. It is the same on all ranks.
+    pub fn most_ranks_on_a_card(&self) -> usize {
+        (0..self.size()).map(|rank| self.0.board.roster.ranks_on_card_of(rank)).max().unwrap_or(1)
+    }
+
+    /// Whether all ranks are threads of this process.
+    pub fn is_one_process(&self) -> bool {
+        self.0.board.roster.is_one_process()
+    }
+
+    /// Whether kernels should wait for peers by spinning. It is the same on all ranks.
+    ///
+    /// They should not where processes take turns on a card. The library then waits through stream operations.
+    #[inline]
+    pub fn may_spin(&self) -> bool {
+        self.0.may_spin
+    }
+
+    /// Whether collectives compare their arguments across ranks. See [`TeamOptions::checked`].
+    #[inline]
+    pub fn is_checked(&self) -> bool {
+        self.0.checked
+    }
+
+    /// How long one wait of this rank may take.
+    pub fn timeout(&self) -> Duration {
+        self.health().timeout()
+    }
+
+    /// Sets the timeout of this rank's later waits. Kernels that are queued or captured keep theirs.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.health().set_timeout(timeout);
+    }
+
+    /// Fails the team, which ends every rank's waits with [`ErrorKind::Aborted`]. An earlier failure is kept.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        self.fail(aborted(self.rank(), reason));
+    }
+
+    /// The team's first failure, if there is one. It never waits.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.health().check().map_err(|error| error.during("Team::check"))
+    }
+
+    /// Returns when every rank's host has called it. It does not wait for streams. Collective.
+    #[track_caller]
+    pub fn host_barrier(&self) -> Result<()> {
+        self.collective("Team::host_barrier", |call| call.agree(Ok(())))
+    }
+
+    /// Every rank's `value`, in rank order, between hosts. Collective.
+    #[track_caller]
+    pub fn all_gather<T: Pod>(&self, value: T) -> Result<Vec<T>> {
+        self.collective("Team::all_gather", |call| {
+            let element = std::any::type_name::<T>();
+            let named = [element.as_bytes(), b"\0", bytemuck::bytes_of(&value)].concat();
+            let messages = call.gather_bytes(within_limit(&named))?;
+            let types = messages.iter().map(|message| {
+                let name = message.split(|&byte| byte == 0).next().unwrap_or_default();
+                format!("{} ({} bytes)", String::from_utf8_lossy(name), message.len() - name.len() - 1)
+            });
+            require_equal("the type", types, "gather the same type on all ranks")?;
+            Ok(messages
+                .iter()
+                .map(|message| bytemuck::pod_read_unaligned(&message[element.len() + 1..]))
+                .collect())
+        })
+    }
+
+    /// Every rank's bytes, in rank order, between hosts. Their lengths may differ, up to 16 MiB. Collective.
+    #[track_caller]
+    pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.collective("Team::all_gather_bytes", |call| {
+            Ok(call.gather_bytes(within_limit(bytes))?.iter().map(<[u8]>::to_vec).collect())
+        })
+    }
+
+    /// Gives `outcome` back if it is `Ok` on every rank, and otherwise the lowest rank's error to all. Collective.
+    #[track_caller]
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.collective("Team::agree", |call| call.agree(outcome))
+    }
+
+    /// The team as a kernel sees it, for a struct of arguments. The launch needs [`add_to`](Self::add_to) too.
+    #[inline]
+    pub fn handle(&self) -> TeamHandle {
+        let state = &self.0.presence.state;
+        TeamHandle {
+            rank: self.rank() as u32,
+            size: self.size() as u32,
+            timeout_ns: self.health().timeout_ns(),
+            status: self.health().control.status().address,
+            state: state.handle(state.local()),
+        }
+    }
+
+    /// Notes that a piece of work may wait for the team's other ranks.
+    ///
+    /// The work is refused once the team has failed, and whoever waits for it gets the failure.
+    #[inline]
+    pub fn add_to<'a>(&'a self, usage: &mut Usage<'a>) {
+        usage.keep(&self.0.presence).depend_on(&self.0.fate).may_wait();
+    }
+
+    /// Refuses a rank that the team does not have.
+    #[inline]
+    pub fn require_rank(&self, rank: usize) -> Result<()> {
+        if rank < self.size() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("there is no rank {rank}: the team has ranks 0 to {}", self.size() - 1)))
+    }
+
+    /// Refuses a stream that is not on this rank's device.
+    #[inline]
+    pub fn require_stream(&self, stream: &Stream) -> Result<()> {
+        if stream.device() == self.device() {
+            return Ok(());
+        }
+        self.platform().require_same(stream.platform())?;
+        Err(Error::invalid(format!(
+            "the stream is on device {} and this rank on device {}; make the stream on Team::device",
+            stream.device().ordinal(),
+            self.device().ordinal()
+        )))
+    }
+
+    /// Runs a collective call of several steps. Ranks that are in a call of another name get an error.
+    #[track_caller]
+    pub(crate) fn collective<R>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&Call<'_>) -> Result<R>,
+    ) -> Result<R> {
+        self.platform().call(name, || body(&self.0.board.begin(name)?))
+    }
+
+    /// Makes a segment outside the heap, with unspecified contents. All ranks pass the same size.
+    #[allow(dead_code)]
+    pub(crate) fn segment(&self, call: &Call<'_>, bytes: usize) -> Result<Segment> {
+        self.0.workshop.segment(call, bytes, PAGE)
+    }
+
+    /// Fails the team unless it has failed already, and returns the failure that is kept.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.health().fail(error)
+    }
+
+    #[inline]
+    pub(super) fn health(&self) -> &Arc<Health> {
+        &self.0.board.health
+    }
+}
+
+fn within_limit(bytes: &[u8]) -> Result<&[u8]> {
+    if bytes.len() <= MAX_GATHER_BYTES {
+        return Ok(bytes);
+    }
+    let cause = format!("{} bytes are too many for a gather between hosts; send at most 16 MiB", bytes.len());
+    Err(Error::new(ErrorKind::LimitExceeded, cause))
+}
+
+impl Argument for Team {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        self.add_to(arguments.value(self.handle()).usage());
+        Ok(())
+    }
+}
+
+impl PartialEq for Team {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Team {}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {:?}", self.rank(), self.size(), self.device())
+    }
+}

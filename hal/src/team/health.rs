@@ -1,0 +1,187 @@
+//! A team's first failure, as every rank sees it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::control::{Control, Standing, load_bytes, store_bytes};
+use crate::lifetime::Fate;
+use crate::{Error, ErrorKind, Result};
+
+// `Cause` in team.cuh.
+const TIMEOUT: u8 = 1;
+const HOST: u8 = 2;
+const MISMATCH: u8 = 3;
+const BAD_PEER: u8 = 4;
+const BAD_CHANNEL: u8 = 5;
+const OUT_OF_RANGE: u8 = 6;
+const PEER_LEFT: u8 = 7;
+
+/// Short enough that the reason fits its page when every byte needs a six-byte escape.
+const MAX_CAUSE_BYTES: usize = 640;
+
+/// One rank's view of whether its team works.
+pub(super) struct Health {
+    pub control: Arc<Control>,
+    pub rank: usize,
+    timeout_ns: AtomicU64,
+    abandoned: AtomicBool,
+    failing: Mutex<()>,
+    failure: OnceLock<Error>,
+}
+
+impl Health {
+    pub fn new(control: Arc<Control>, rank: usize, timeout: Duration) -> Arc<Self> {
+        let (timeout_ns, abandoned, failing, failure) = Default::default();
+        let health = Self { control, rank, timeout_ns, abandoned, failing, failure };
+        health.set_timeout(timeout);
+        Arc::new(health)
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns.store(timeout.as_nanos().min(i64::MAX as u128) as u64, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn timeout_ns(&self) -> u64 {
+        self.timeout_ns.load(Ordering::Relaxed)
+    }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Release);
+        self.control.lower_standing(self.rank, Standing::Leaving);
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.control.status().host.load(Ordering::Acquire) != 0
+    }
+
+    /// Fails the team unless it has failed already, and returns the failure that is kept.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        // Only one of this rank's threads may write its reason.
+        let _failing = self.failing.lock();
+        if !self.has_failed() {
+            let cause = &error.cause()[..error.cause().floor_char_boundary(MAX_CAUSE_BYTES)];
+            let reason = serde_json::to_vec(&(error.kind(), cause, error.rank())).unwrap_or_default();
+            store_bytes(self.control.reason(self.rank), &reason);
+            let status = (reason.len() as u64) << 32 | (self.rank as u64) << 8 | u64::from(HOST);
+            let word = self.control.status();
+            let _ = word.host.compare_exchange(0, status, Ordering::AcqRel, Ordering::Acquire);
+            self.control.stored(word);
+        }
+        self.failure()
+    }
+
+    #[cold]
+    fn failure(&self) -> Error {
+        let first = || {
+            let seen = self.control.status().host.load(Ordering::Acquire);
+            let kept =
+                self.control.first_status().compare_exchange(0, seen, Ordering::AcqRel, Ordering::Acquire);
+            self.decode(kept.err().unwrap_or(seen))
+        };
+        self.failure.get_or_init(first).clone()
+    }
+
+    fn decode(&self, status: u64) -> Error {
+        let size = self.control.size;
+        let [cause, noticer, peer, ..] = status.to_le_bytes();
+        let (noticer, detail) = (usize::from(noticer), (status >> 32) as u32);
+        let peer = Some(usize::from(peer)).filter(|&peer| peer < size);
+        let misuse =
+            |what: String| Error::invalid(format!("a kernel of rank {noticer} {what}")).with_rank(noticer);
+        match (cause, peer) {
+            (TIMEOUT, _) => timed_out(noticer, peer),
+            (PEER_LEFT, Some(peer)) => left(noticer, peer),
+            (MISMATCH, _) => {
+                let other = peer.map_or("another rank".into(), |peer| format!("rank {peer}"));
+                let cause = format!(
+                    "rank {noticer} and {other} disagree on {}; make the same collective calls on all ranks, in \
+                     the same order",
+                    disputed(detail)
+                );
+                Error::new(ErrorKind::Mismatch, cause).with_rank(peer.unwrap_or(noticer))
+            }
+            (BAD_PEER, _) => misuse(format!("named peer {detail}; the team has ranks 0 to {}", size - 1)),
+            (BAD_CHANNEL, _) => misuse(format!("named channel {detail}, which its queue table lacks")),
+            (OUT_OF_RANGE, _) => {
+                misuse(format!("used a count, a range or an index ({detail}) out of bounds"))
+            }
+            _ => self.stated_reason(cause, noticer, detail as usize).unwrap_or_else(|| {
+                let cause = format!("a kernel of rank {noticer} failed the team, with status {status:#x}");
+                Error::new(ErrorKind::Aborted, cause).with_rank(noticer)
+            }),
+        }
+    }
+
+    fn stated_reason(&self, cause: u8, noticer: usize, len: usize) -> Option<Error> {
+        if cause != HOST || noticer >= self.control.size {
+            return None;
+        }
+        let mut reason = Vec::new();
+        load_bytes(self.control.reason(noticer), len, &mut reason);
+        let (kind, cause, rank): (_, String, Option<usize>) = serde_json::from_slice(&reason).ok()?;
+        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(noticer)))
+    }
+}
+
+impl Fate for Health {
+    #[inline]
+    fn check(&self) -> Result<()> {
+        if self.has_failed() { Err(self.failure()) } else { Ok(()) }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Acquire)
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns())
+    }
+}
+
+fn disputed(detail: u32) -> &'static str {
+    match detail {
+        1 => "the collective",
+        2 => "the element type",
+        3 => "the reduction",
+        4 => "the root",
+        5 => "the count",
+        6 => "the algorithm",
+        7 => "the buffers",
+        _ => "a collective call",
+    }
+}
+
+pub(super) fn timed_out(waiter: usize, peer: Option<usize>) -> Error {
+    let awaited = peer.map_or("a signal".into(), |peer| format!("rank {peer}"));
+    let cause = format!(
+        "rank {waiter} timed out waiting for {awaited} on a stream; queue the matching work on every rank, or \
+         raise the team's timeout"
+    );
+    Error::new(ErrorKind::Timeout, cause).with_rank(peer.unwrap_or(waiter))
+}
+
+pub(super) fn left(waiter: usize, peer: usize) -> Error {
+    let cause = format!(
+        "rank {peer} dropped the team while rank {waiter} still needed it; make the same collective calls on all \
+         ranks"
+    );
+    Error::new(ErrorKind::PeerLost, cause).with_rank(peer)
+}
+
+pub(super) fn died(peer: usize, process: u32) -> Error {
+    let cause = format!(
+        "rank {peer} (process {process}) ended without dropping the team; go on with Team::survivors, or start \
+         the job again"
+    );
+    Error::new(ErrorKind::PeerLost, cause).with_rank(peer)
+}
+
+pub(super) fn aborted(rank: usize, reason: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the team: {reason}")).with_rank(rank)
+}

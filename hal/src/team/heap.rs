@@ -1,0 +1,389 @@
+//! A team's symmetric heap: a list of segments that grows by one when nothing fits.
+//!
+//! Dropping a buffer tells nobody. Each rank brings the blocks that it has retired to the next collective call on
+//! the heap, and a block is free once all ranks have brought it.
+
+use std::any::type_name;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
+use rustc_hash::FxHashMap;
+
+use super::agreement::{Call, Messages, require_equal, unreadable};
+use super::blocks::{FreeList, MAX_BYTES, MAX_SEGMENTS, offset_of, place, segment_of};
+use super::buffer::Block;
+use super::segment::{PAGE, Segment};
+use crate::lifetime::Usage;
+use crate::memory::allocation;
+use crate::raw::{ALIGNMENT, Address};
+use crate::{AsView, Error, ErrorKind, Result, Stream, SymmetricBuffer, Team};
+
+const MAX_ALIGN: usize = 2 << 20;
+/// The heap doubles until its segments have this size.
+const MAX_GROWTH: usize = 256 << 20;
+/// How long a trim waits for the driver, which frees nothing while a kernel waits on the card.
+const TRIM_PATIENCE: Duration = Duration::from_millis(500);
+
+/// How to allocate a symmetric buffer. See [`Team::alloc_with`]. All ranks pass the same options.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AllocOptions {
+    zeroed: bool,
+    longest: bool,
+    align: Option<usize>,
+}
+
+impl AllocOptions {
+    /// Unspecified contents, an alignment of 256 bytes, and equal lengths.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Zeroes the buffer. The call returns only when every rank's copy is zero.
+    #[must_use]
+    pub fn zeroed(mut self) -> Self {
+        self.zeroed = true;
+        self
+    }
+
+    /// Aligns each rank's copy to this many bytes: a power of two, up to 2 MiB.
+    #[must_use]
+    pub fn align(mut self, bytes: usize) -> Self {
+        self.align = Some(bytes);
+        self
+    }
+
+    /// Lets the ranks ask for different lengths, and gives all of them the longest.
+    #[must_use]
+    pub fn max_over_ranks(mut self) -> Self {
+        self.longest = true;
+        self
+    }
+}
+
+/// The size of one rank's part of a heap, as of the last collective call on it. All ranks get the same figures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeapUsage {
+    /// Bytes that the heap has from the driver.
+    pub reserved: usize,
+    /// Bytes in buffers that some rank still holds or uses.
+    pub used: usize,
+    /// The most that `used` has been.
+    pub peak: usize,
+    /// How many buffers `used` counts.
+    pub buffers: usize,
+    /// How many segments `reserved` counts.
+    pub segments: usize,
+}
+
+/// What is the same on every rank, except for the addresses.
+#[derive(Default)]
+pub(super) struct Heap {
+    /// By number, with the alignment of their starts.
+    segments: Vec<Option<(Arc<Segment>, usize)>>,
+    free: FreeList,
+    live: FxHashMap<u64, Live>,
+    usage: HeapUsage,
+}
+
+struct Live {
+    bytes: usize,
+    address: Address,
+    /// The ranks that have not retired it.
+    holders: usize,
+}
+
+impl Heap {
+    fn take(&mut self, bytes: usize, align: usize, holders: usize) -> Option<(Arc<Segment>, u64)> {
+        let Self { segments, free, live, usage } = self;
+        let suits = |number: usize| segments[number].as_ref().is_some_and(|segment| segment.1 >= align);
+        let place = free.take(bytes, align, suits)?;
+        let segment = segments[segment_of(place)].clone()?.0;
+        live.insert(place, Live { bytes, address: segment.local() + offset_of(place), holders });
+        usage.used += bytes;
+        usage.peak = usage.peak.max(usage.used);
+        usage.buffers += 1;
+        Some((segment, place))
+    }
+
+    /// Notes that one rank is done with a block, and returns its address if that was the last.
+    fn retire(&mut self, place: u64) -> Option<Address> {
+        let live = self.live.get_mut(&place)?;
+        live.holders -= 1;
+        if live.holders > 0 {
+            return None;
+        }
+        let live = self.live.remove(&place)?;
+        self.free.give(place, live.bytes);
+        self.usage.used -= live.bytes;
+        self.usage.buffers -= 1;
+        Some(live.address)
+    }
+
+    fn add(&mut self, segment: Arc<Segment>, align: usize) {
+        let number = self.segments.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.segments.push(None);
+            self.segments.len() - 1
+        });
+        self.free.give(place(number, 0), segment.bytes());
+        self.usage.reserved += segment.bytes();
+        self.usage.segments += 1;
+        self.segments[number] = Some((segment, align));
+    }
+
+    /// Drops the segments that hold no block, and returns their size.
+    fn trim(&mut self) -> usize {
+        let before = self.usage.reserved;
+        for (number, slot) in self.segments.iter_mut().enumerate() {
+            if let Some((segment, _)) = slot.take_if(|held| self.free.take_segment(number, held.0.bytes())) {
+                self.usage.reserved -= segment.bytes();
+                self.usage.segments -= 1;
+            }
+        }
+        before - self.usage.reserved
+    }
+}
+
+/// The start of a rank's message. The name of the element type and the retired places follow.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Request {
+    len: u64,
+    /// One more than the place of the buffer that is being reallocated.
+    replaces: u64,
+    element_size: u64,
+    align: u32,
+    name_bytes: u16,
+    zeroed: u8,
+    longest: u8,
+}
+
+struct Ask<'a> {
+    request: Request,
+    element: &'a [u8],
+    retired: &'a [u8],
+}
+
+impl Request {
+    fn new<T>(len: usize, options: AllocOptions) -> Result<Self> {
+        let align = options.align.unwrap_or(ALIGNMENT);
+        if !align.is_power_of_two() || align > MAX_ALIGN {
+            let cause = format!("cannot align to {align} bytes; give a power of two, up to {MAX_ALIGN}");
+            return Err(Error::invalid(cause));
+        }
+        let bytes = allocation::bytes_of::<T>(len)?;
+        if bytes > MAX_BYTES {
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!("no device has {bytes} bytes; ask for fewer"),
+            ));
+        }
+        Ok(Self {
+            len: len as u64,
+            replaces: 0,
+            element_size: size_of::<T>() as u64,
+            align: align.max(ALIGNMENT) as u32,
+            name_bytes: type_name::<T>().len().min(512) as u16,
+            zeroed: options.zeroed.into(),
+            longest: options.longest.into(),
+        })
+    }
+}
+
+fn parse(messages: &Messages) -> Result<Vec<Ask<'_>>> {
+    let asks = messages.iter().enumerate().map(|(rank, message)| {
+        let (request, rest) =
+            message.split_at_checked(size_of::<Request>()).ok_or_else(|| unreadable(rank))?;
+        let request: Request = pod_read_unaligned(request);
+        let (element, retired) =
+            rest.split_at_checked(request.name_bytes.into()).ok_or_else(|| unreadable(rank))?;
+        Ok(Ask { request, element, retired })
+    });
+    asks.collect()
+}
+
+/// The length that all ranks get.
+fn settle(asks: &[Ask<'_>]) -> Result<usize> {
+    let first = &asks[0];
+    if asks.iter().all(|ask| ask.request == first.request && ask.element == first.element) {
+        return Ok(first.request.len as usize);
+    }
+    let requests = || asks.iter().map(|ask| ask.request);
+    let element = |ask: &Ask<'_>| {
+        format!("{} ({} bytes)", String::from_utf8_lossy(ask.element), ask.request.element_size)
+    };
+    require_equal("the element type", asks.iter().map(element), "allocate the same type on all ranks")?;
+    let options = |Request { align, zeroed, longest, .. }| {
+        format!("(align {align}, zeroed {}, max_over_ranks {})", zeroed != 0, longest != 0)
+    };
+    require_equal("the options", requests().map(options), "pass the same on all ranks")?;
+    let buffer = |request: Request| match request.replaces.checked_sub(1) {
+        Some(place) => format!("the one at offset {} of segment {}", offset_of(place), segment_of(place)),
+        None => "an empty one".into(),
+    };
+    require_equal("the buffer", requests().map(buffer), "pass the same one on all ranks")?;
+    if first.request.longest == 0 {
+        let lengths = requests().map(|request| format!("{} elements", request.len));
+        require_equal("the length", lengths, "ask for the same, or use AllocOptions::max_over_ranks")?;
+    }
+    Ok(requests().map(|request| request.len as usize).max().unwrap_or(0))
+}
+
+impl Team {
+    /// Allocates `len` elements with unspecified values on every rank. Collective.
+    ///
+    /// If the ranks disagree or one is out of memory, all get the same error and the team stays usable.
+    #[track_caller]
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {
+        self.alloc_with(len, AllocOptions::new())
+    }
+
+    /// As [`alloc`](Self::alloc), and returns when every rank's copy is zero.
+    #[track_caller]
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {
+        self.alloc_with(len, AllocOptions::new().zeroed())
+    }
+
+    /// As [`alloc`](Self::alloc), with options.
+    #[track_caller]
+    pub fn alloc_with<T: Pod>(&self, len: usize, options: AllocOptions) -> Result<SymmetricBuffer<T>> {
+        self.collective("Team::alloc", |call| {
+            let buffer = self.allocate::<T>(call, Request::new::<T>(len, options))?;
+            let view = buffer.view();
+            if options.zeroed && view.size_in_bytes() > 0 {
+                call.agree(self.0.workshop.zero(
+                    Usage::new().touch(view),
+                    view.address(),
+                    view.size_in_bytes(),
+                ))?;
+            }
+            Ok(buffer)
+        })
+    }
+
+    /// Gives `buffer` a new length, and keeps its contents and its alignment. New elements are zero. Collective.
+    ///
+    /// It waits for every rank's `stream`, so the contents include the puts queued there. Graphs go on using the
+    /// old memory. After an error, `buffer` is as it was.
+    #[track_caller]
+    pub fn realloc<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut SymmetricBuffer<T>,
+        len: usize,
+    ) -> Result<()> {
+        self.collective("Team::realloc", |call| {
+            let request = self.own_block(buffer.view()).and_then(|block| {
+                self.require_stream(stream)?;
+                let request = Request::new::<T>(len, AllocOptions::new().align(block.align))?;
+                self.0.workshop.finish(stream)?;
+                Ok(Request { replaces: block.place.map_or(0, |place| place + 1), ..request })
+            });
+            let mut moved = self.allocate::<T>(call, request)?;
+            let kept = len.min(buffer.len());
+            let mut fill = || {
+                stream.copy(&mut moved.slice_mut(..kept)?, &buffer.slice(..kept)?)?;
+                stream.fill(&mut moved.slice_mut(kept..)?.into_bytes(), 0)?;
+                self.0.workshop.finish(stream)
+            };
+            call.agree(fill())?;
+            *buffer = moved;
+            Ok(())
+        })
+    }
+
+    /// Gives the segments that hold no buffer back to the driver, and returns their size in bytes. Collective.
+    #[track_caller]
+    pub fn trim(&self) -> Result<usize> {
+        self.collective("Team::trim", |call| {
+            self.convene(call, Ok(Request::default()), "")?;
+            self.release_free_segments(call)
+        })
+    }
+
+    /// How large the heap is, and how much of it is in use.
+    pub fn heap_usage(&self) -> HeapUsage {
+        self.0.heap.lock().usage
+    }
+
+    fn release_free_segments(&self, call: &Call<'_>) -> Result<usize> {
+        let released = self.0.heap.lock().trim();
+        if released > 0 {
+            // The memory is free only when every rank has let go of it.
+            call.agree(Ok(()))?;
+            self.platform().await_frees(TRIM_PATIENCE);
+            call.agree(Ok(()))?;
+        }
+        Ok(released)
+    }
+
+    /// Exchanges requests and retired blocks, and returns the length that the ranks agree on.
+    fn convene(&self, call: &Call<'_>, request: Result<Request>, element: &str) -> Result<usize> {
+        let retired = &self.0.presence.retired;
+        self.platform().collect();
+        let mut brought = 0;
+        let message = request.map(|request| {
+            let retired = retired.lock();
+            brought = retired.len();
+            [bytes_of(&request), &element.as_bytes()[..request.name_bytes.into()], cast_slice(&retired)]
+                .concat()
+        });
+        let messages = call.gather_bytes(message.as_deref().map_err(Error::clone))?;
+        let asks = parse(&messages)?;
+        retired.lock().drain(..brought);
+        let mut heap = self.0.heap.lock();
+        for place in asks.iter().flat_map(|ask| ask.retired.chunks_exact(8)).map(pod_read_unaligned) {
+            // Not at the drop: until now, a peer was free to put into it.
+            if let Some(address) = heap.retire(place) {
+                self.platform().inspect(|inspector| inspector.retire(address));
+            }
+        }
+        settle(&asks)
+    }
+
+    fn allocate<T: Pod>(&self, call: &Call<'_>, request: Result<Request>) -> Result<SymmetricBuffer<T>> {
+        let align = request.as_ref().map_or(ALIGNMENT, |request| request.align as usize);
+        let len = self.convene(call, request, type_name::<T>())?;
+        let (bytes, presence) = (len * size_of::<T>(), self.0.presence.clone());
+        if bytes == 0 {
+            let block = Block { segment: presence.state.clone(), presence, place: None, align };
+            return Ok(SymmetricBuffer::new(block, len));
+        }
+        let rounded = bytes.next_multiple_of(ALIGNMENT);
+        let (segment, place) = loop {
+            if let Some(found) = self.0.heap.lock().take(rounded, align, self.size()) {
+                break found;
+            }
+            self.grow(call, rounded, align.max(PAGE))?;
+        };
+        let buffer = SymmetricBuffer::new(Block { segment, presence, place: Some(place), align }, len);
+        self.platform().inspect(|inspector| inspector.claim(buffer.view().address(), bytes, None));
+        if self.0.inspected {
+            // No peer may touch the block before the checker knows of it.
+            call.agree(Ok(()))?;
+        }
+        Ok(buffer)
+    }
+
+    fn grow(&self, call: &Call<'_>, bytes: usize, align: usize) -> Result<()> {
+        let usage = self.heap_usage();
+        if usage.segments == MAX_SEGMENTS {
+            let cause = format!("the heap has {MAX_SEGMENTS} segments; call Team::trim");
+            return Err(Error::new(ErrorKind::LimitExceeded, cause));
+        }
+        let roomy = bytes.max(usage.reserved.min(MAX_GROWTH));
+        let segment = match self.0.workshop.segment(call, roomy, align) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.check()?;
+                self.release_free_segments(call)?;
+                self.0.workshop.segment(call, bytes, align)
+            }
+            other => other,
+        };
+        let segment = Arc::new(segment?);
+        self.0.presence.watchdog.learn(&segment);
+        self.0.heap.lock().add(segment, align);
+        Ok(())
+    }
+}

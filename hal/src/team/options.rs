@@ -1,0 +1,80 @@
+//! How to form a team.
+
+use std::time::Duration;
+
+use super::MAX_RANKS;
+use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Result};
+
+/// How to form a team: with [`threads`](Self::threads), [`from_env`](Self::from_env), [`join`](Self::join) or one
+/// of its kin. Teams that are split off inherit the options.
+#[derive(Clone, Debug)]
+pub struct TeamOptions {
+    pub(super) timeout: Duration,
+    devices: Option<Vec<usize>>,
+    pub(super) checked: bool,
+    pub(super) stream_waits: bool,
+}
+
+impl Default for TeamOptions {
+    fn default() -> Self {
+        Self { timeout: DEFAULT_TIMEOUT, devices: None, checked: false, stream_waits: false }
+    }
+}
+
+impl TeamOptions {
+    /// [`DEFAULT_TIMEOUT`], and rank r on device r modulo their count.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets how long one wait may take, on the host, on a stream or in a kernel. Joining is such a wait.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Places rank r on entry r of `ordinals`, modulo their count. A process that names one device gets that one.
+    #[must_use]
+    pub fn devices(mut self, ordinals: impl IntoIterator<Item = usize>) -> Self {
+        self.devices = Some(ordinals.into_iter().collect());
+        self
+    }
+
+    /// Makes collectives compare their arguments across ranks. It is on if any rank asks, and always on the mock.
+    #[must_use]
+    pub fn checked(mut self, checked: bool) -> Self {
+        self.checked = checked;
+        self
+    }
+
+    /// Waits through stream operations even where kernels could spin. It is on if any rank asks.
+    #[must_use]
+    pub fn stream_waits(mut self, forced: bool) -> Self {
+        self.stream_waits = forced;
+        self
+    }
+
+    pub(super) fn place(&self, platform: &Platform, rank: usize) -> Result<Device> {
+        match self.devices.as_deref() {
+            None => platform.device(rank % platform.device_count().max(1)),
+            Some([]) => Err(Error::invalid("the list of devices is empty; name at least one")),
+            Some(ordinals) => platform.device(ordinals[rank % ordinals.len()]),
+        }
+    }
+}
+
+/// Refuses a place that no team has.
+pub(super) fn require_seat(rank: usize, size: usize) -> Result<()> {
+    if size > MAX_RANKS {
+        let cause = format!("a team of {size} ranks is too large; a machine holds at most {MAX_RANKS}");
+        return Err(Error::new(ErrorKind::LimitExceeded, cause));
+    }
+    match size {
+        0 => Err(Error::invalid("a team needs at least one rank")),
+        _ if rank >= size => {
+            Err(Error::invalid(format!("there is no rank {rank} in a team of {size}; ranks count from 0")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,208 @@
+//! Memory of one size on every rank, which all ranks map.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::agreement::{Call, Parcel};
+use super::health::Health;
+use crate::lifetime::{Fate, Reach, Usage, Uses};
+use crate::raw::{Address, Pattern, RawSegment, Sharing};
+use crate::{AsView, Buffer, Device, Error, ErrorKind, NoGrowth, Platform, Result, Stream};
+
+/// The alignment that every backend gives a mapping.
+pub(super) const PAGE: usize = 4096;
+
+/// `symgpu::Symmetric<T>` of the device header: a place in a symmetric heap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct SymmetricHandle {
+    /// This rank's copy.
+    pub local: Address,
+    /// Two words for each rank. First the distances from this rank's copy to each rank's, and then those to
+    /// where each rank maps this one's.
+    pub distances: Address,
+}
+
+/// A segment that was created or imported.
+struct Physical {
+    platform: Platform,
+    raw: RawSegment,
+    bytes: usize,
+}
+
+struct Mapping {
+    physical: Arc<Physical>,
+    device: usize,
+    address: Address,
+}
+
+impl Mapping {
+    fn new(physical: Arc<Physical>, device: &Device) -> Result<Arc<Self>> {
+        let device = device.ordinal();
+        // SAFETY: `physical` keeps the segment, and has its size.
+        let address =
+            unsafe { physical.platform.backend().map_segment(physical.raw, physical.bytes, device) }?;
+        Ok(Arc::new(Self { physical, device, address }))
+    }
+
+    fn create(device: &Device, bytes: usize, sharing: Sharing) -> Result<Arc<Self>> {
+        NoGrowth::check(format_args!("{bytes} more bytes of symmetric memory"))?;
+        let platform = device.platform();
+        let create = || platform.backend().create_segment(device.ordinal(), bytes, sharing);
+        let raw = create().or_else(|error| match error.kind() {
+            // What is cached, or dropped and not yet freed, may make the difference.
+            ErrorKind::OutOfMemory => {
+                device.trim();
+                create()
+            }
+            _ => Err(error),
+        });
+        let raw =
+            raw.map_err(|error| explain(&format!("cannot get {bytes} bytes of symmetric memory"), &error))?;
+        Self::new(Arc::new(Physical { platform: platform.clone(), raw, bytes }), device)
+    }
+
+    fn of_peer(parcel: Parcel<Self>, device: &Device, bytes: usize) -> Result<Arc<Self>> {
+        match parcel {
+            Parcel::Local(mapping) if mapping.device == device.ordinal() => Ok(mapping),
+            Parcel::Local(mapping) => Self::new(mapping.physical.clone(), device),
+            Parcel::Remote(exported) => {
+                let platform = device.platform().clone();
+                // SAFETY: the ranks have agreed on the backend and on the size.
+                let raw = unsafe { platform.backend().import_segment(device.ordinal(), bytes, &exported) }?;
+                Self::new(Arc::new(Physical { platform, raw, bytes }), device)
+            }
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (physical, device, address) = (self.physical.clone(), self.device, self.address);
+        self.physical.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| {
+            // SAFETY: work that uses a mapping keeps its `Segment`.
+            unsafe { backend.unmap_segment(physical.raw, physical.bytes, device, address) }
+        });
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: each mapping kept this until it was unmapped.
+        self.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
+            backend.release_segment(raw)
+        });
+    }
+}
+
+fn explain(what: &str, error: &Error) -> Error {
+    let explained = Error::new(error.kind(), format!("{what}: {}", error.cause()));
+    error.vendor_code().into_iter().fold(explained, Error::with_vendor_code)
+}
+
+/// Every rank's copy, as this rank maps them. Work that uses one must keep this alive.
+pub(crate) struct Segment {
+    mappings: Vec<Arc<Mapping>>,
+    /// Where each copy starts.
+    starts: Vec<Address>,
+    rank: usize,
+    bytes: usize,
+    table: Buffer<u64>,
+}
+
+/// What it takes to make segments on one rank.
+pub(super) struct Workshop {
+    pub service: Arc<Stream>,
+    pub health: Arc<Health>,
+    /// A multiple of every rank's granularity.
+    pub granularity: usize,
+}
+
+impl Workshop {
+    /// Makes a segment of at least `bytes` that starts at a multiple of `align`. All ranks pass the same.
+    pub fn segment(&self, call: &Call<'_>, bytes: usize, align: usize) -> Result<Segment> {
+        let (device, rank) = (self.service.device(), self.health.rank);
+        let padding = align.saturating_sub(PAGE);
+        let whole = (bytes.max(1) + padding).next_multiple_of(self.granularity);
+        let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
+        // SAFETY: the mapping keeps its segment.
+        let export = |own: &Mapping| unsafe { device.platform().backend().export_segment(own.physical.raw) };
+        let parcels = call.share(Mapping::create(device, whole, sharing).map(Some), export)?;
+
+        let map = |(peer, parcel)| {
+            Mapping::of_peer(parcel, device, whole)
+                .map_err(|error| explain(&format!("cannot map the memory of rank {peer}"), &error))
+        };
+        let mappings: Result<Vec<_>> = parcels.into_iter().flatten().enumerate().map(map).collect();
+        let addresses =
+            |mappings: &Vec<Arc<Mapping>>| mappings.iter().map(|mapping| mapping.address).collect();
+        // `seen[a][b]` is where rank a maps the copy of rank b.
+        let seen: Vec<Vec<Address>> = call.gather(mappings.as_ref().map(addresses).map_err(Error::clone))?;
+        let start = |viewer: usize, owner: usize| {
+            let own = seen[owner][owner];
+            seen[viewer][owner] + (own.next_multiple_of(align as u64) - own)
+        };
+        let starts: Vec<_> = (0..seen.len()).map(|owner| start(rank, owner)).collect();
+        let row = starts.iter().copied().chain((0..seen.len()).map(|viewer| start(viewer, rank)));
+        let row: Vec<_> = row.map(|address| address.wrapping_sub(starts[rank])).collect();
+        let table = call.agree(self.upload(&row))?;
+        Ok(Segment { mappings: mappings?, starts, rank, bytes: whole - padding, table })
+    }
+
+    fn upload(&self, row: &[u64]) -> Result<Buffer<u64>> {
+        let mut table = self.service.device().alloc(row.len())?;
+        self.service.write(&mut table, row)?;
+        self.finish(&self.service).map(|()| table)
+    }
+
+    /// Zeroes this rank's part of a segment, which `usage` keeps, and waits for that.
+    pub fn zero(&self, usage: &Usage<'_>, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the range is in the segment.
+        self.service.enqueue(usage, |backend, stream| unsafe {
+            backend.fill(stream, address, Pattern::U8(0), bytes)
+        })?;
+        self.finish(&self.service)
+    }
+
+    /// Waits for a stream, within the team's deadline and with an eye on its failure.
+    pub fn finish(&self, stream: &Stream) -> Result<()> {
+        stream.refuse_capture()?;
+        let event = stream.record()?;
+        stream.platform().wait_for(&"the work on a stream", self.health.timeout(), || match event.poll()? {
+            true => Ok(Some(())),
+            false => self.health.check().map(|()| None),
+        })
+    }
+}
+
+impl Segment {
+    /// The size of each copy.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The backend's handle of this rank's copy.
+    pub fn raw(&self) -> RawSegment {
+        self.mappings[self.rank].physical.raw
+    }
+
+    /// Where this rank sees its own copy.
+    #[inline]
+    pub fn local(&self) -> Address {
+        self.starts[self.rank]
+    }
+
+    /// Where this rank sees the copy of `rank`.
+    #[inline]
+    pub fn address_on(&self, rank: usize) -> Address {
+        self.starts[rank]
+    }
+
+    /// What a kernel needs to find the other copies of `local`.
+    #[inline]
+    pub fn handle(&self, local: Address) -> SymmetricHandle {
+        SymmetricHandle { local, distances: self.table.view().address() }
+    }
+}
