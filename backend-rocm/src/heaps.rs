@@ -159,10 +159,8 @@ unsafe impl Heaps for Rocm {
         let allocations = &mut self.segments.lock().allocations;
         let Some(allocation) = allocations.get_mut(&segment.id) else {
             // SAFETY: the segment is live.
-            return Ok(Exported {
-                bytes: Vec::new(),
-                descriptor: Some(unsafe { self.export_virtual(segment.id)? }),
-            });
+            let descriptor = unsafe { self.export_virtual(segment.id)? };
+            return Ok(Exported { bytes: Vec::new(), descriptor: Some(descriptor) });
         };
         let mut handle = allocation.handle.unwrap_or(IpcHandle([0; _]));
         if allocation.handle.is_none() {

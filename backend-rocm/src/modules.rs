@@ -85,11 +85,9 @@ unsafe impl Modules for Rocm {
         arguments: RawArguments<'_>,
     ) -> Result<()> {
         let _current = self.enter(stream.device)?;
+        let escapes_capture = launch.cooperative && self.runtime.version < Version::new(7, 0);
         // SAFETY: the stream is live.
-        if launch.cooperative
-            && self.runtime.version < Version::new(7, 0)
-            && unsafe { self.is_capturing(stream)? }
-        {
+        if escapes_capture && unsafe { self.is_capturing(stream)? } {
             // The runtime would run it at once.
             return Err(Error::unsupported("capturing a cooperative launch needs ROCm 7"));
         }
