@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `SYMGPU_CUDA_LIBRARY` | the path of the driver, in place of `libcuda.so.1` |
 //! | `SYMGPU_NVRTC_LIBRARY` | the path of NVRTC, which only compiling from source needs |
+//! | `SYMGPU_CUBLASLT_LIBRARY` | the path of cuBLASLt, which only matrix multiplication needs |
 
 mod api;
 mod compiler;
