@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::author::{Context, Team, Verdict};
+use symgpu_hal::{Team, TeamOptions};
+
+use crate::author::{Context, Verdict};
 
 /// How long the streams and teams of a case wait, on the backend's clock.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(40);
@@ -31,6 +33,7 @@ pub(crate) type TeamBody = dyn Fn(&Context, Team) -> Verdict + Send + Sync;
 pub(crate) struct Needs {
     pub ranks: RangeInclusive<usize>,
     pub team_timeout: Duration,
+    pub team_options: fn(TeamOptions) -> TeamOptions,
     pub deadline: Duration,
     /// `Some` where the ranks must be processes, or must not.
     pub processes: Option<bool>,
@@ -55,6 +58,7 @@ impl Case {
         let needs = Needs {
             ranks: 2..=usize::MAX,
             team_timeout: PATIENCE,
+            team_options: |options| options,
             deadline: 3 * PATIENCE,
             processes: None,
             timeouts: false,
@@ -98,7 +102,13 @@ impl Case {
         self
     }
 
-    /// Its team has this timeout, and is meant to reach it.
+    /// Its team is formed with other options.
+    pub(crate) fn team_options(mut self, change: fn(TeamOptions) -> TeamOptions) -> Self {
+        self.needs.team_options = change;
+        self
+    }
+
+    /// Its team has this timeout once it is formed, and is meant to reach it.
     pub(crate) fn team_timeout(mut self, timeout: Duration) -> Self {
         self.needs.team_timeout = timeout;
         self.expects_timeouts()

@@ -1,10 +1,92 @@
 //! `symgpu check`.
 
-use crate::failure::{Failure, Outcome};
+mod progress;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use symgpu::Backend;
+use symgpu_conformance::{Job, Setup, Suite};
+
+use self::progress::Progress;
+use crate::failure::{Failure, Outcome, OutputFile};
+use crate::target::Target;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// The seed of the cases' data and of the mock's schedules [default: SYMGPU_SEED, or 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+    /// Run the cases that use over 2 GiB on the mock too
+    #[arg(long)]
+    large: bool,
+    /// Print the chosen cases with their rules, and run nothing
+    #[arg(long, conflicts_with = "json")]
+    list: bool,
+    /// Write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// An area (memory), a rule (memory.3), or a part of a case's name
+    filter: Option<String>,
+}
 
-pub fn run(_: &Args) -> Outcome {
-    Err(Failure::Usage("this command is not built".into()))
+pub fn run(args: &Args) -> Outcome {
+    let cases = suite(args, Backend::Mock).cases();
+    if let (Some(filter), []) = (&args.filter, &cases[..]) {
+        return Err(Failure::Usage(format!("no case matches {filter:?}; `symgpu check --list` shows them")));
+    }
+    if args.list {
+        let mut output = io::stdout().lock();
+        cases.iter().try_for_each(|case| writeln!(output, "{} {}", case.name(), case.rule()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let (backend, _) = args.target.open()?;
+    let suite = suite(args, backend);
+    suite.serve_if_worker();
+
+    let json = args.json.as_deref().map(OutputFile::reserve).transpose()?;
+    let progress = Progress::new(cases.len());
+    let report = suite.run(|result| progress.show(result));
+    let shown = progress.finish(&report);
+    json.map_or(Ok(()), |file| file.write_json(&report))?;
+    shown?;
+    Ok(if report.count(symgpu_conformance::Outcome::Failed) == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn suite(args: &Args, backend: Backend) -> Suite {
+    let suite = match backend {
+        Backend::Mock => {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            Suite::new(backend.name(), Gpu(backend)).ranks(4).large(args.large).jobs(cores.min(8))
+        }
+        _ => Suite::new(backend.name(), Gpu(backend)).ranks(8).large(true),
+    };
+    let suite = args.target.ranks.iter().fold(suite, |suite, &ranks| suite.ranks(ranks.into()));
+    let suite = args.seed.into_iter().fold(suite, Suite::seed);
+    let suite = args.filter.iter().fold(suite, Suite::filter);
+    suite
+        .processes(args.target.processes)
+        .devices(args.target.devices.iter().copied())
+        .env("SYMGPU_BACKEND", backend.name())
+}
+
+struct Gpu(Backend);
+
+impl symgpu_conformance::Target for Gpu {
+    fn run(&self, _: &Setup, job: Job) -> symgpu::Result<()> {
+        job(&self.0.open()?)
+    }
+
+    fn excuse(&self, setup: &Setup) -> Option<String> {
+        let under_mps = || self.0.open().and_then(|gpus| Ok(gpus.device(0)?.info().concurrent_processes));
+        (setup.destructive && self.0 == Backend::Cuda && under_mps().unwrap_or(false))
+            .then(|| "under MPS, a fault or a killed rank can reach other processes".into())
+    }
 }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use symgpu_hal::{Device, Platform, Pod, Result, Stream, StreamOptions};
+use symgpu_hal::{Device, Platform, Pod, Result, Stream, StreamOptions, TeamOptions};
 
 use super::{Verdict, skip};
 use crate::case::PATIENCE;
@@ -79,6 +79,11 @@ impl Context {
     /// The size of the case's team, or of one that it may form itself.
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    /// The options of the case's team, for a team that it forms itself.
+    pub fn team_options(&self) -> TeamOptions {
+        TeamOptions::new().timeout(PATIENCE).devices(self.ordinals.iter().copied())
     }
 
     /// Whether each rank is a process.

@@ -1,8 +1,10 @@
 //! Holding a stream until the host lets it go.
 
-use symgpu_hal::extend::{HostWords, Usage};
+use symgpu_hal::extend::HostWords;
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{Result, Stream};
+
+use super::queue_word_ops;
 
 /// Keeps a stream's later work from starting until this is released or dropped.
 ///
@@ -11,15 +13,10 @@ use symgpu_hal::{Result, Stream};
 pub(crate) struct Hold(HostWords);
 
 impl Hold {
+    #[track_caller]
     pub fn new(stream: &Stream) -> Result<Self> {
         let hold = Self(HostWords::new(stream.device(), 1)?);
-        let mut usage = Usage::new();
-        hold.0.add_to(usage.may_wait());
-        // SAFETY: `usage` keeps the word, and the drop ends the wait.
-        stream.submit("Hold::new", &usage, |backend, raw| unsafe {
-            backend.word_ops(raw, &[WordOp::WaitEqual(hold.0.address(0), 1)])
-        })?;
-        drop(usage);
+        queue_word_ops(stream, &hold.0, &[WordOp::WaitEqual(hold.0.address(0), 1)])?;
         Ok(hold)
     }
 

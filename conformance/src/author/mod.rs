@@ -7,7 +7,9 @@ mod context;
 mod expect;
 mod hold;
 mod kernels;
+mod task;
 mod verdict;
+mod words;
 
 pub(crate) use std::time::Duration;
 
@@ -18,10 +20,10 @@ pub(crate) use self::context::Context;
 pub(crate) use self::expect::{ExpectError, Mentions, expect_same};
 pub(crate) use self::hold::Hold;
 pub(crate) use self::kernels::{TestKernels, test_kernels};
+pub(crate) use self::task::Task;
 pub(crate) use self::verdict::{Stop, Verdict, skip};
+pub(crate) use self::words::{Marker, queue_word_ops};
 pub(crate) use crate::case::{Case, PATIENCE};
-
-pub(crate) struct Team;
 
 /// `on_device!(3, body)` is a case for rule 3, named after the function `body(&Context)`.
 macro_rules! on_device {

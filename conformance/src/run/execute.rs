@@ -5,11 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::{Error, Platform, Result};
+use symgpu_hal::{Error, Platform, Result, Team};
 
 use super::{Reply, Request};
 use crate::author::{Context, Stop, Verdict};
-use crate::case::{Body, PATIENCE};
+use crate::case::{Body, PATIENCE, TeamBody};
 use crate::{Case, Setup, Target};
 
 thread_local! {
@@ -81,12 +81,30 @@ impl Run {
     fn on(&self, platform: &Platform) -> Result<()> {
         match &self.case.body {
             Body::Device(body) => self.note(catch(|| body(&Context::new(platform, &self.request, None))))?,
-            Body::Team(_) => self.note(Err(Stop::Skip("the harness forms no teams yet".into())))?,
+            Body::Team(body) => self.on_team(platform, &**body)?,
         }
         if self.case.needs.checks {
             platform.settle(PATIENCE)?;
         }
         Ok(())
+    }
+
+    fn on_team(&self, platform: &Platform, body: &TeamBody) -> Result<()> {
+        let options =
+            (self.case.needs.team_options)(Context::new(platform, &self.request, None).team_options());
+        let on_rank = |team: Team| {
+            let (rank, context) = (team.rank(), Context::new(platform, &self.request, Some(team.rank())));
+            team.set_timeout(self.case.needs.team_timeout);
+            self.note(catch(|| body(&context, team)).map_err(|stop| stop.within(format!("rank {rank}"))))
+        };
+        let result = match &self.request.member {
+            None => options.threads(platform, self.request.ranks, on_rank).map(drop),
+            Some(_) => Err(Error::unsupported("no teams of processes")),
+        };
+        match result {
+            Err(error) if error.cause() != STOPPED => self.note(Err(error.into())),
+            result => result,
+        }
     }
 
     fn note(&self, verdict: Verdict) -> Result<()> {
@@ -97,7 +115,8 @@ impl Run {
     }
 }
 
-fn catch(body: impl FnOnce() -> Verdict) -> Verdict {
+/// Turns a panic into a failure.
+pub(crate) fn catch<T>(body: impl FnOnce() -> Verdict<T>) -> Verdict<T> {
     panic::catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| Err(Stop::Fail(LAST_PANIC.take().unwrap_or_else(|| "a thread panicked".into()))))
 }

@@ -10,6 +10,7 @@ mod worker;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use crew::Crew;
+pub(crate) use execute::catch;
 pub(crate) use worker::{die, serve_if_worker};
 
 use crate::author::Stop;

@@ -1,7 +1,10 @@
 //! The cases of `docs/contract/graph.md`.
 
+mod capturing;
+mod replaying;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [capturing::cases(), replaying::cases()].concat()
 }

@@ -1,7 +1,11 @@
 //! The cases of `docs/contract/kernel.md`.
 
+mod launching;
+mod loading;
+pub(super) mod probes;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [launching::cases(), loading::cases()].concat()
 }

@@ -1,7 +1,12 @@
 //! The cases of `docs/contract/memory.md`.
 
+mod allocating;
+mod large;
+mod lifetimes;
+mod moving;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [allocating::cases(), moving::cases(), lifetimes::cases(), large::cases()].concat()
 }
