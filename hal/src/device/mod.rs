@@ -1,6 +1,7 @@
 //! Platforms and their devices.
 
 mod card;
+pub(crate) mod exit;
 mod platform;
 
 pub use card::Device;

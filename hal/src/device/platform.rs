@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::card::{Card, Device};
 use crate::lifetime::Cleanup;
 use crate::raw::{Backend, Host, Inspector, Wait};
+use crate::stream::notifier::Notifier;
 use crate::{Error, ErrorKind, Result};
 
 /// The deadline of a wait that is given no other.
@@ -24,6 +25,9 @@ struct Shared {
     inspected: bool,
     cards: Vec<Mutex<Weak<Card>>>,
     cleanup: Cleanup,
+    /// Two, so that a slow callback delays no future.
+    wakers: Arc<Notifier>,
+    callbacks: Arc<Notifier>,
 }
 
 /// Libraries that know nothing of each other must still share one record for each card.
@@ -42,7 +46,14 @@ impl Platform {
             return Self(shared.clone());
         }
         let cards = (0..count).map(|_| Mutex::default()).collect();
-        let shared = Arc::new(Shared { backend, inspected, cards, cleanup: Cleanup::new(count) });
+        let shared = Arc::new(Shared {
+            backend,
+            inspected,
+            cards,
+            cleanup: Cleanup::new(count),
+            wakers: Notifier::new("waker"),
+            callbacks: Notifier::new("callbacks"),
+        });
         platforms.push(Arc::downgrade(&shared));
         Self(shared)
     }
@@ -87,7 +98,7 @@ impl Platform {
     pub fn settle(&self, timeout: Duration) -> Result<()> {
         self.call("Platform::settle", || {
             self.wait_for(&"dropped resources to be released", timeout, || {
-                Ok(self.cleanup().is_settled().then_some(()))
+                Ok((self.callbacks().is_idle() && self.cleanup().is_settled()).then_some(()))
             })
         })
     }
@@ -173,6 +184,14 @@ impl Platform {
 
     pub(crate) fn cleanup(&self) -> &Cleanup {
         &self.0.cleanup
+    }
+
+    pub(crate) fn wakers(&self) -> &Arc<Notifier> {
+        &self.0.wakers
+    }
+
+    pub(crate) fn callbacks(&self) -> &Arc<Notifier> {
+        &self.0.callbacks
     }
 
     /// Refuses a resource that belongs to another platform.

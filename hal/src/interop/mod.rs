@@ -1,1 +1,6 @@
-//! Sharing memory, streams and events with other libraries.
+//! Working beside other libraries: their streams, events and memory here, and ours there.
+//!
+//! A native handle is the driver's own, as a `u64`.
+
+mod memory;
+mod streams;

@@ -3,6 +3,7 @@
 //! A driver's free can wait for every running kernel. If one of them waits for the freeing rank, that is a
 //! deadlock. So frees run on a thread of their own, and only while no waiting work is queued on the card.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ struct CardActivity {
     /// Shared while waiting work is queued, exclusive during a free.
     gate: RwLock<()>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
+    unseen_waits: AtomicUsize,
 }
 
 struct Follower {
@@ -79,7 +81,8 @@ impl CardActivity {
     }
 
     fn allows_frees(&self) -> bool {
-        self.all(|timeline| !timeline.is_capturing() && timeline.is_quiet())
+        self.unseen_waits.load(Ordering::Acquire) == 0
+            && self.all(|timeline| !timeline.is_capturing() && timeline.is_quiet())
     }
 }
 
@@ -104,6 +107,11 @@ impl Cleanup {
         self.cards[device].gate.read()
     }
 
+    /// How many pieces of waiting work other libraries' graphs hold. Nothing is freed on the card meanwhile.
+    pub fn unseen_waits(&self, device: Ordinal) -> &AtomicUsize {
+        &self.cards[device].unseen_waits
+    }
+
     pub fn is_settled(&self) -> bool {
         // A follower can add a free, and a free can drop something that adds a follower.
         self.followers.is_empty() && self.frees.is_empty() && self.followers.is_empty()
@@ -125,6 +133,11 @@ impl Platform {
         } else {
             self.cleanup().followers.push(self, Follower { uses, action: Box::new(action) });
         }
+    }
+
+    /// Runs `action`, which must not block, soon and elsewhere.
+    pub(crate) fn on_another_thread(&self, action: impl FnOnce() + Send + 'static) {
+        self.cleanup().followers.push(self, Follower { uses: Uses::default(), action: Box::new(action) });
     }
 
     /// Gives something back to the driver once `uses` are over and no kernel within `reach` waits.
@@ -154,7 +167,7 @@ impl Platform {
         self.wait_briefly(patience, || self.cleanup().is_settled());
     }
 
-    fn wait_briefly(&self, patience: Duration, mut ready: impl FnMut() -> bool + Send) {
+    pub(crate) fn wait_briefly(&self, patience: Duration, mut ready: impl FnMut() -> bool + Send) {
         let wait = Wait::idle(&"the clean-up threads", Duration::from_micros(200));
         self.host().wait(wait.until(self.now() + patience), &mut ready);
     }

@@ -44,7 +44,7 @@ impl Watchlist {
     pub fn add(&self, fate: &Arc<dyn Fate>, number: u64) {
         let mut list = self.0.lock();
         match list.iter_mut().find(|watched| Arc::ptr_eq(&watched.fate, fate)) {
-            Some(watched) => watched.number = number,
+            Some(watched) => watched.number = number.max(watched.number),
             None => list.push(Watched { fate: fate.clone(), number, reported: false }),
         }
     }

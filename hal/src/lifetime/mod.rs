@@ -7,6 +7,7 @@
 mod backlog;
 mod cleanup;
 mod fate;
+mod foreign;
 mod held;
 mod recording;
 mod serial;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::fate::Watchlist;
 use super::recording::Recording;
 use crate::raw::{RawEvent, RawStream};
-use crate::{ErrorKind, Platform, Result};
+use crate::{Error, ErrorKind, Platform, Result};
 
 /// Past this many markers, adding one first looks whether the older half has passed.
 const MARKERS_BEFORE_POLLING: usize = 64;
@@ -22,6 +22,8 @@ pub(crate) struct Timeline {
     /// The last work that may wait for a peer or the host.
     last_waiting: AtomicU64,
     capturing: AtomicBool,
+    /// Whether another library can reach the stream.
+    pub(super) exposed: AtomicBool,
     /// Held while work is queued, which can block on a full stream. Pollers therefore only try it.
     pub state: Mutex<TimelineState>,
     pub watchlist: Watchlist,
@@ -34,12 +36,21 @@ pub(crate) struct TimelineState {
     /// Events that stand for a number, oldest first.
     markers: VecDeque<(u64, RawEvent)>,
     spare_events: Vec<RawEvent>,
+    /// Whether the work that is being queued goes into another library's graph.
+    pub(super) in_foreign_capture: bool,
+    /// Whether the stream was borrowed, and its owner may have destroyed it by now.
+    pub given_back: bool,
     closed: bool,
 }
 
 impl TimelineState {
     pub fn recording(&self) -> Option<&Arc<Recording>> {
         self.recording.as_ref()
+    }
+
+    /// Whether the work that is being queued goes into any graph.
+    pub fn is_capturing(&self) -> bool {
+        self.recording.is_some() || self.in_foreign_capture
     }
 }
 
@@ -51,6 +62,7 @@ impl Timeline {
             completed: AtomicU64::new(0),
             last_waiting: AtomicU64::new(0),
             capturing: AtomicBool::new(false),
+            exposed: AtomicBool::new(false),
             state: Mutex::default(),
             watchlist: Watchlist::default(),
         });
@@ -154,6 +166,9 @@ impl Timeline {
 
     /// Records an untimed event, which goes back through [`recycle`](Self::recycle).
     pub fn record_event(&self, state: &mut TimelineState) -> Result<RawEvent> {
+        if state.given_back {
+            return Err(Error::new(ErrorKind::InvalidState, "the borrowed stream was given back"));
+        }
         let backend = self.platform.backend();
         let event = match state.spare_events.pop() {
             Some(event) => event,

@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
 use super::{Fate, Held, Serial, Timeline, TimelineState, UseLog};
 use crate::raw::Ordinal;
-use crate::{Error, Platform, Pod, Result, View};
+use crate::{Error, ErrorKind, Platform, Pod, Result, View};
 
 /// Where a resource can be used.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +23,11 @@ pub(crate) trait Resource: Send + Sync + 'static {
     fn platform(&self) -> &Platform;
     fn uses(&self) -> &UseLog;
     fn place(&self) -> Place;
+
+    /// Whether it is only lent for a while, so that no graph can keep it.
+    fn is_scoped(&self) -> bool {
+        false
+    }
 }
 
 /// A borrowed `Arc` of any resource, which is cloned only for a capture.
@@ -60,7 +66,11 @@ impl<'a> Usage<'a> {
     /// The work reads or writes this memory, which is pinned or on the stream's device.
     #[inline]
     pub fn touch<T: Pod>(&mut self, view: View<'a, T>) -> &mut Self {
-        self.kept.push(view.allocation());
+        // A batch of copies names the same two buffers again and again.
+        let memory = view.allocation();
+        if !self.kept.iter().rev().take(2).any(|&kept| std::ptr::addr_eq(kept, memory)) {
+            self.kept.push(memory);
+        }
         self
     }
 
@@ -97,6 +107,14 @@ impl<'a> Usage<'a> {
         self
     }
 
+    pub(super) fn refuse_scoped(&self) -> Result<()> {
+        if self.kept.iter().any(|kept| kept.resource().is_scoped()) {
+            let cause = "a graph cannot keep memory that is only lent; hand over its ownership instead";
+            return Err(Error::new(ErrorKind::InvalidState, cause));
+        }
+        Ok(())
+    }
+
     /// Refuses work that cannot run on `timeline`, and says whether it touches pinned memory.
     #[inline]
     pub(crate) fn validate(&self, timeline: &Timeline) -> Result<bool> {
@@ -131,6 +149,12 @@ impl Timeline {
     ) -> Result<R> {
         let pinned = usage.validate(self)?;
         let _no_frees = usage.waits.then(|| self.platform.cleanup().hold_frees(self.raw.device));
+        if self.is_in_foreign_capture()? {
+            let mut state = self.state.lock();
+            self.keep_in_foreign_graph(usage)?;
+            state.in_foreign_capture = true;
+            return enqueue(&mut state);
+        }
         let mut serials: SmallVec<[_; 2]> = SmallVec::new();
         if !usage.serials.is_empty() {
             match self.current_recording() {
@@ -145,7 +169,9 @@ impl Timeline {
         }
 
         let mut state = self.state.lock();
+        state.in_foreign_capture = false;
         if let Some(recording) = state.recording() {
+            usage.refuse_scoped()?;
             recording.note(usage);
             return enqueue(&mut state);
         }
@@ -167,11 +193,11 @@ impl Timeline {
         if usage.waits {
             self.note_waiting(number);
         }
-        let result = enqueue(&mut state)?;
-        if pinned {
+        let result = enqueue(&mut state);
+        if pinned || self.exposed.load(Ordering::Relaxed) {
             // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
             let _ = self.mark(&mut state);
         }
-        Ok(result)
+        result
     }
 }

@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Timeline;
+use crate::Result;
+use crate::raw::RawStream;
 
 /// For each stream, the last work that uses a resource.
 #[derive(Clone, Default)]
@@ -41,6 +43,12 @@ impl Uses {
 
     pub fn are_over(&self) -> bool {
         self.are_before(None)
+    }
+
+    /// Holds `follower`, on which the caller is queueing, until the uses are over.
+    pub fn precede(&self, follower: RawStream) -> Result<()> {
+        let mut others = self.0.iter().filter(|(user, _)| user.raw != follower);
+        others.try_for_each(|(user, last)| user.precede(*last, follower))
     }
 
     /// Lets a checker know that this thread relies on the uses being over.

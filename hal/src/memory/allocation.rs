@@ -22,6 +22,8 @@ pub(crate) struct Allocation {
 
 enum Origin {
     None,
+    /// Lent for the length of a call.
+    Scoped,
     Pool(Arc<Pool>, Block),
     /// Dropped once the uses are over.
     Owner(Box<dyn Any + Send + Sync>),
@@ -49,7 +51,6 @@ impl Allocation {
     /// # Safety
     ///
     /// The range is valid in `place` for as long as `owner` lives.
-    #[allow(dead_code)]
     pub unsafe fn owned(
         platform: &Platform,
         address: Address,
@@ -58,6 +59,15 @@ impl Allocation {
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
         Self::new(platform, address, bytes, place, Uses::default(), Origin::Owner(Box::new(owner)))
+    }
+
+    /// Memory that no graph may use.
+    ///
+    /// # Safety
+    ///
+    /// The range is valid in `place` until the work that uses the result is done.
+    pub unsafe fn scoped(platform: &Platform, address: Address, bytes: usize, place: Place) -> Arc<Self> {
+        Self::new(platform, address, bytes, place, Uses::default(), Origin::Scoped)
     }
 
     #[inline]
@@ -110,13 +120,17 @@ impl Resource for Allocation {
     fn place(&self) -> Place {
         self.place
     }
+
+    fn is_scoped(&self) -> bool {
+        matches!(self.origin, Origin::Scoped)
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         let uses = self.uses.take();
         match mem::replace(&mut self.origin, Origin::None) {
-            Origin::None => {}
+            Origin::None | Origin::Scoped => {}
             Origin::Pool(pool, block) => pool.give_back(block, uses),
             Origin::Owner(owner) => self.platform.after(uses, move || drop(owner)),
         }

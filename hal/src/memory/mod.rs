@@ -7,9 +7,11 @@ mod policy;
 pub(crate) mod pool;
 pub(crate) mod view;
 pub(crate) mod words;
+mod workspace;
 
 pub use buffer::Buffer;
 pub use pinned::Pinned;
 pub use policy::{NoGrowth, Uncached};
 pub use pool::MemoryUsage;
 pub use view::{AsView, AsViewMut, View, ViewMut};
+pub use workspace::Workspace;

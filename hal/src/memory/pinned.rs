@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::allocation::{Allocation, bytes_of};
-use super::pool::Space;
+use super::pool::{Pool, Space};
 use super::view::buffer_basics;
 use crate::{Device, Error, ErrorKind, Pod, Result};
 
@@ -14,6 +14,7 @@ use crate::{Device, Error, ErrorKind, Pod, Result};
 pub struct Pinned<T> {
     allocation: Arc<Allocation>,
     len: usize,
+    pool: Arc<Pool>,
     element: PhantomData<T>,
 }
 
@@ -44,8 +45,61 @@ impl Device {
 impl<T: Pod> Pinned<T> {
     /// Memory with whatever the driver or its last user left in it.
     pub(crate) fn unspecified(device: &Device, len: usize) -> Result<Self> {
-        let allocation = device.pool(Space::Pinned).allocate(bytes_of::<T>(len)?, None)?;
-        Ok(Self { allocation, len, element: PhantomData })
+        Self::from_pool(device.pool(Space::Pinned), len)
+    }
+
+    fn from_pool(pool: &Arc<Pool>, len: usize) -> Result<Self> {
+        let allocation = pool.allocate(bytes_of::<T>(len)?, None)?;
+        Ok(Self { allocation, len, pool: pool.clone(), element: PhantomData })
+    }
+
+    /// How many elements it can hold without moving.
+    pub fn capacity(&self) -> usize {
+        self.allocation.bytes.checked_div(size_of::<T>()).unwrap_or(usize::MAX)
+    }
+
+    /// Changes the length. The elements that stay keep their values, and new ones are zero.
+    ///
+    /// Shrinking keeps the memory. Growing is [`ErrorKind::Busy`] while queued work or a graph uses the buffer.
+    #[track_caller]
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        match len.checked_sub(self.len) {
+            None | Some(0) => self.len = len,
+            Some(more) => bytemuck::fill_zeroes(self.grow("Pinned::resize", more)?),
+        }
+        Ok(())
+    }
+
+    /// Appends `values`, or is [`ErrorKind::Busy`] while queued work or a graph uses the buffer.
+    #[track_caller]
+    pub fn extend_from_slice(&mut self, values: &[T]) -> Result<()> {
+        self.grow("Pinned::extend_from_slice", values.len()).map(|added| added.copy_from_slice(values))
+    }
+
+    /// Adds `more` elements and returns them. An error changes nothing.
+    #[track_caller]
+    fn grow(&mut self, operation: &'static str, more: usize) -> Result<&mut [T]> {
+        let (old_len, pool) = (self.len, self.pool.clone());
+        pool.platform.call(operation, || {
+            let len =
+                old_len.checked_add(more).ok_or_else(|| Error::invalid("the length overflows; add fewer"))?;
+            if len > self.capacity() {
+                let old = self.as_slice()?;
+                // Doubling keeps a run of appends linear. Where that much is not to be had, the need may be.
+                let roomy = Self::from_pool(&pool, len.max(old_len.saturating_mul(2)));
+                let mut moved = roomy.or_else(|error| match len < old_len.saturating_mul(2) {
+                    true => Self::from_pool(&pool, len),
+                    false => Err(error),
+                })?;
+                moved.len = old_len;
+                moved.as_mut_slice()?[..old_len].copy_from_slice(old);
+                *self = moved;
+            }
+            self.len = len;
+            let start = self.access(operation, true).inspect_err(|_| self.len = old_len)?;
+            // SAFETY: as in `as_mut_slice`, and the range is within the capacity.
+            Ok(unsafe { std::slice::from_raw_parts_mut(start.as_ptr().add(old_len), more) })
+        })
     }
 
     /// The elements, or [`ErrorKind::Busy`] while queued work or a graph uses the buffer.
@@ -87,6 +141,7 @@ impl<T: Pod> Pinned<T> {
             platform.inspect(|inspector| {
                 uses.acquire();
                 match self.len * size_of::<T>() {
+                    0 => {}
                     bytes if writes => inspector.host_write(*address, bytes),
                     bytes => inspector.host_read(*address, bytes),
                 }

@@ -12,7 +12,8 @@ thread_local! {
 }
 
 /// While one lives, a call on this thread that would allocate from the driver or build a plan fails with
-/// [`ErrorKind::GrowthForbidden`]. Cached memory is still handed out. Scopes nest.
+/// [`ErrorKind::GrowthForbidden`]. Cached memory is still handed out, after a wait of up to two seconds if
+/// queued work still uses all that fits. Scopes nest.
 #[must_use = "the scope ends when this is dropped"]
 pub struct NoGrowth(PhantomData<*const ()>);
 
@@ -23,9 +24,13 @@ impl NoGrowth {
         Self(PhantomData)
     }
 
+    pub(super) fn is_active() -> bool {
+        NO_GROWTH_DEPTH.get() > 0
+    }
+
     /// Fails inside a scope. A library calls this before it grows, with the thing that it needs and its size.
     pub fn check(need: impl fmt::Display) -> Result<()> {
-        if NO_GROWTH_DEPTH.get() == 0 {
+        if !Self::is_active() {
             return Ok(());
         }
         let cause =

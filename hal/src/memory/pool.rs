@@ -126,7 +126,8 @@ impl Pool {
         }
         let cacheable = !Uncached::is_active();
         let size = if cacheable { size_class(bytes) } else { bytes };
-        let (block, uses) = match cacheable.then(|| self.reuse(size, stream)).flatten() {
+        let cached = || self.reuse(size, stream).or_else(|| self.await_reuse(size, stream));
+        let (block, uses) = match cacheable.then(cached).flatten() {
             Some(cached) => cached,
             None => (self.grow(bytes, size, cacheable)?, Uses::default()),
         };
@@ -152,6 +153,24 @@ impl Pool {
         state.usage.cached -= size;
         state.hand_out(size);
         Some(cached)
+    }
+
+    /// How many blocks a step needs depends on how far the host runs ahead, which no warm-up can foresee.
+    #[cold]
+    fn await_reuse(&self, size: usize, stream: Option<&Arc<Timeline>>) -> Option<(Block, Uses)> {
+        if !NoGrowth::is_active() {
+            return None;
+        }
+        self.platform.collect();
+        let blocks = || self.state.lock().bins.get(&size).map_or(0, VecDeque::len);
+        let mut found = None;
+        self.platform.wait_briefly(PATIENCE, || {
+            if found.is_none() {
+                found = (0..blocks().div_ceil(ASK_ABOUT)).find_map(|_| self.reuse(size, stream));
+            }
+            found.is_some() || blocks() == 0
+        });
+        found
     }
 
     #[cold]

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::device::exit::{stop_if_exiting, stoppable};
 use crate::{Error, ErrorKind, Result};
 
 /// What a thread is for.
@@ -78,7 +79,7 @@ pub trait Host: Send + Sync {
     /// The time since some fixed moment. It never goes back.
     fn now(&self) -> Duration;
 
-    /// Starts a thread. Nobody joins it.
+    /// Starts a thread. Nobody joins it, and the caller keeps its turn.
     fn spawn(&self, role: Role, body: Box<dyn FnOnce() + Send>) -> Result<()>;
 
     /// Blocks until `ready` returns `true`, or returns `false` at the deadline.
@@ -105,9 +106,9 @@ impl Host for SystemHost {
     }
 
     fn spawn(&self, role: Role, body: Box<dyn FnOnce() + Send>) -> Result<()> {
-        let name = match role {
-            Role::Rank(rank) => format!("rank {rank}"),
-            Role::Service(name) => format!("symgpu {name}"),
+        let (name, body) = match role {
+            Role::Rank(rank) => (format!("rank {rank}"), body),
+            Role::Service(name) => (format!("symgpu {name}"), stoppable(body)),
         };
         match thread::Builder::new().name(name.clone()).spawn(body) {
             Ok(_) => Ok(()),
@@ -118,6 +119,10 @@ impl Host for SystemHost {
     }
 
     fn wait(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool {
+        let mut ready = || {
+            stop_if_exiting();
+            ready()
+        };
         if ready() {
             return true;
         }

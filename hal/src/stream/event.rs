@@ -6,10 +6,15 @@ use std::time::Duration;
 
 use crate::lifetime::{Fate, Recording, Timeline, TimelineState, Usage};
 use crate::raw::RawEvent;
-use crate::{Error, ErrorKind, Result, Stream};
+use crate::{Error, ErrorKind, Platform, Result, Stream};
 
 /// A point in a stream, which is reached when all work queued before it is done.
-pub struct Event {
+///
+/// It can be awaited. Clones are the same point.
+#[derive(Clone)]
+pub struct Event(Arc<Mark>);
+
+struct Mark {
     raw: RawEvent,
     timeline: Arc<Timeline>,
     point: Point,
@@ -21,6 +26,8 @@ pub struct Event {
 enum Point {
     Queued(u64),
     Captured(Arc<Recording>),
+    /// In another library's capture.
+    Foreign,
 }
 
 impl Stream {
@@ -53,10 +60,28 @@ impl Stream {
     ) -> Result<Event> {
         let timeline = self.timeline();
         let (raw, point, fates) = timeline.submit(&Usage::new(), |state| {
-            let point = state.recording().cloned().map_or(Point::Queued(state.submitted), Point::Captured);
+            let point = match state.recording() {
+                Some(recording) => Point::Captured(recording.clone()),
+                None if state.is_capturing() => Point::Foreign,
+                None => Point::Queued(state.submitted),
+            };
             Ok((record(timeline, state)?, point, timeline.watchlist.fates()))
         })?;
-        Ok(Event { raw, timeline: timeline.clone(), point, timed, fates, timeout: self.timeout() })
+        Ok(Event(Arc::new(Mark {
+            raw,
+            timeline: timeline.clone(),
+            point,
+            timed,
+            fates,
+            timeout: self.timeout(),
+        })))
+    }
+
+    /// Takes over an untimed event that was just recorded after the work `number`.
+    pub(super) fn queued_event(&self, raw: RawEvent, number: u64) -> Event {
+        let (timeline, point) = (self.timeline().clone(), Point::Queued(number));
+        let fates = timeline.watchlist.fates();
+        Event(Arc::new(Mark { raw, timeline, point, timed: false, fates, timeout: self.timeout() }))
     }
 
     /// Holds this stream's later work until `event` is reached. The host does not wait.
@@ -65,23 +90,28 @@ impl Stream {
     #[track_caller]
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.platform().call("Stream::wait", || {
-            self.platform().require_same(&event.timeline.platform)?;
+            self.platform().require_same(&event.0.timeline.platform)?;
             let timeline = self.timeline();
-            if let Point::Captured(recording) = &event.point {
-                return self.join_capture(recording, event.raw);
+            match &event.0.point {
+                Point::Captured(recording) => return self.join_capture(recording, event.0.raw),
+                Point::Foreign if !timeline.is_capturing() => {
+                    // SAFETY: the event is borrowed for the call.
+                    return unsafe { timeline.wait_foreign(event.0.raw) };
+                }
+                _ => {}
             }
             let mut usage = Usage::new();
-            if event.timeline.may_be_waiting() {
+            if event.0.timeline.may_be_waiting() {
                 usage.may_wait();
             }
             timeline.submit(&usage, |state| {
-                if state.recording().is_some() {
+                if state.is_capturing() {
                     let cause = "a capture cannot wait for an event from outside it; wait before the launch";
                     return Err(Error::new(ErrorKind::InvalidState, cause));
                 }
-                event.fates.iter().for_each(|fate| timeline.watchlist.add(fate, state.submitted));
+                event.0.fates.iter().for_each(|fate| timeline.watchlist.add(fate, state.submitted));
                 // SAFETY: both are borrowed for the call.
-                unsafe { timeline.platform.backend().wait_event(timeline.raw, event.raw) }
+                unsafe { timeline.platform.backend().wait_event(timeline.raw, event.0.raw) }
             })
         })
     }
@@ -91,21 +121,19 @@ impl Event {
     /// Whether it has been reached. An error says that the work before it failed.
     #[track_caller]
     pub fn is_reached(&self) -> Result<bool> {
-        self.timeline.platform.call("Event::is_reached", || self.poll())
+        self.0.timeline.platform.call("Event::is_reached", || self.poll())
     }
 
     /// Waits until it is reached, within its stream's timeout.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        // A team's own deadline goes first, as its error names the rank at fault.
-        let team_time = self.fates.iter().map(|fate| fate.timeout()).max().unwrap_or_default();
-        self.synchronize_within(self.timeout.saturating_add(team_time))
+        self.synchronize_within(self.timeout())
     }
 
     /// Waits until it is reached. After a timeout the work stays queued, and may be waited for again.
     #[track_caller]
     pub fn synchronize_within(&self, timeout: Duration) -> Result<()> {
-        let platform = &self.timeline.platform;
+        let platform = &self.0.timeline.platform;
         platform.call("Event::synchronize", || {
             platform.wait_for(&"the work on a stream", timeout, || Ok(self.poll()?.then_some(())))
         })
@@ -114,41 +142,81 @@ impl Event {
     /// The device's time from `start` to this event. It waits for both, which are timed and on one device.
     #[track_caller]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
-        let platform = &self.timeline.platform;
+        let platform = &self.0.timeline.platform;
         platform.call("Event::elapsed_since", || {
-            platform.require_same(&start.timeline.platform)?;
-            if !(self.timed && start.timed) || self.raw.device != start.raw.device {
+            platform.require_same(&start.0.timeline.platform)?;
+            if !(self.0.timed && start.0.timed) || self.0.raw.device != start.0.raw.device {
                 return Err(Error::invalid("both events must come from Stream::record_timed, on one device"));
             }
             start.synchronize()?;
             self.synchronize()?;
             // SAFETY: both are borrowed for the call.
-            unsafe { platform.backend().elapsed(start.raw, self.raw) }
+            unsafe { platform.backend().elapsed(start.0.raw, self.0.raw) }
         })
     }
 
-    pub(crate) fn poll(&self) -> Result<bool> {
-        let Point::Queued(number) = self.point else {
+    /// The driver's handle, which another library may wait for while this event lives. It must not record it.
+    pub fn native(&self) -> u64 {
+        self.0.raw.id
+    }
+
+    pub(super) fn platform(&self) -> &Platform {
+        &self.0.timeline.platform
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        // A team's own deadline goes first, as its error names the rank at fault.
+        let team_time = self.0.fates.iter().map(|fate| fate.timeout()).max().unwrap_or_default();
+        self.0.timeout.saturating_add(team_time)
+    }
+
+    /// Its stream, and the number of the last work before it.
+    pub(super) fn position(&self) -> Result<(&Arc<Timeline>, u64)> {
+        let Point::Queued(number) = self.0.point else {
             let cause = "the event is part of a capture, so it is never reached; record one after the launch";
             return Err(Error::new(ErrorKind::InvalidState, cause));
         };
+        Ok((&self.0.timeline, number))
+    }
+
+    /// Whether it is reached, or never will be. This does not count as the caller's wait.
+    pub(super) fn is_over(&self) -> bool {
         // SAFETY: `self` owns the event.
-        let reached = unsafe { self.timeline.platform.backend().query_event(self.raw) }?;
+        self.position()
+            .and_then(|(timeline, number)| unsafe { timeline.peek(number, self.0.raw) })
+            .unwrap_or(true)
+    }
+
+    /// How the work before an event that is over has ended. A failure is still reported to the next wait.
+    pub(super) fn outcome(&self) -> Result<()> {
+        self.query()?;
+        self.0.fates.iter().try_for_each(|fate| fate.check())
+    }
+
+    fn query(&self) -> Result<bool> {
+        let (timeline, number) = self.position()?;
+        // SAFETY: `self` owns the event.
+        let reached = unsafe { timeline.platform.backend().query_event(self.0.raw) }?;
         if reached {
-            self.timeline.complete(number);
+            timeline.complete(number);
         }
+        Ok(reached)
+    }
+
+    pub(crate) fn poll(&self) -> Result<bool> {
+        let (reached, (_, number)) = (self.query()?, self.position()?);
         // After the query: work that gives up says so before it ends.
-        for fate in &self.fates {
-            fate.check().inspect_err(|_| self.timeline.watchlist.reported(fate))?;
+        for fate in &self.0.fates {
+            fate.check().inspect_err(|_| self.0.timeline.watchlist.reported(fate))?;
         }
-        if reached && !self.fates.is_empty() {
-            self.timeline.watchlist.succeeded(number);
+        if reached && !self.0.fates.is_empty() {
+            self.0.timeline.watchlist.succeeded(number);
         }
         Ok(reached)
     }
 }
 
-impl Drop for Event {
+impl Drop for Mark {
     fn drop(&mut self) {
         match self.point {
             Point::Queued(_) if !self.timed => self.timeline.recycle(self.raw),
@@ -159,6 +227,6 @@ impl Drop for Event {
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "event {:#x} of stream {:#x}", self.raw.id, self.timeline.raw.id)
+        write!(f, "event {:#x} of stream {:#x}", self.0.raw.id, self.0.timeline.raw.id)
     }
 }

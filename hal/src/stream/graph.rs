@@ -37,7 +37,7 @@ impl Stream {
             let timeline = self.timeline();
             let _no_frees = self.platform().cleanup().hold_frees(timeline.raw.device);
             let mut state = timeline.state.lock();
-            if state.recording().is_some() {
+            if self.is_capturing() {
                 return Err(during_capture());
             }
             timeline.mark(&mut state)?;
@@ -73,6 +73,7 @@ impl Stream {
         match state.recording() {
             Some(own) if Arc::ptr_eq(own, recording) => {}
             Some(_) => return refuse("the event belongs to another capture; record one in this capture"),
+            None if self.is_capturing() => return refuse("another library is capturing this stream"),
             None if event.device != timeline.raw.device => {
                 return refuse("a capture cannot span devices; capture a graph on each");
             }

@@ -1,9 +1,13 @@
 //! A stream: making one, queueing on it and waiting for it.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
+use super::callback::Gate;
 use crate::lifetime::{Timeline, Usage, Uses, log_failure};
 use crate::raw::{Backend, RawStream};
 use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Result};
@@ -13,13 +17,16 @@ use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Resul
 /// Clones are the same stream. Dropping the last one does not wait, and the queued work still runs.
 #[derive(Clone)]
 pub struct Stream {
-    device: Device,
-    queue: Arc<Queue>,
+    pub(super) device: Device,
+    pub(super) queue: Arc<Queue>,
 }
 
-struct Queue {
+pub(super) struct Queue {
     timeline: Arc<Timeline>,
     timeout: Duration,
+    gate: Mutex<Option<Arc<Gate>>>,
+    /// The owner of a borrowed stream.
+    lender: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// How to make a stream. See [`Device::stream_with`].
@@ -88,8 +95,30 @@ impl Stream {
         if let Some(label) = &options.label {
             device.platform().inspect(|inspector| inspector.label_stream(raw, label));
         }
-        let queue = Queue { timeline: Timeline::new(device.platform(), raw), timeout: options.timeout };
-        Self { device: device.clone(), queue: Arc::new(queue) }
+        Self::new(device, raw, options.timeout, None)
+    }
+
+    /// Uses another library's stream, and drops `lender` in the end.
+    pub(crate) fn borrowing(
+        device: &Device,
+        raw: RawStream,
+        lender: Box<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
+        let stream = Self::new(device, raw, DEFAULT_TIMEOUT, Some(lender));
+        stream.timeline().expose().map(|()| stream)
+    }
+
+    fn new(
+        device: &Device,
+        raw: RawStream,
+        timeout: Duration,
+        lender: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Self {
+        let timeline = Timeline::new(device.platform(), raw);
+        Self {
+            device: device.clone(),
+            queue: Arc::new(Queue { timeline, timeout, gate: Mutex::default(), lender }),
+        }
     }
 
     /// The device that runs it.
@@ -104,10 +133,10 @@ impl Stream {
         self.device.platform()
     }
 
-    /// Whether work queued now would go into a graph.
+    /// Whether work queued now would go into a graph, ours or another library's.
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        self.timeline().is_capturing()
+        self.timeline().is_capturing() || self.timeline().is_in_foreign_capture().unwrap_or(false)
     }
 
     /// Waits for all work queued so far, and returns the failure of any team that it depends on.
@@ -155,6 +184,10 @@ impl Stream {
         &self.queue.timeline
     }
 
+    pub(super) fn gate_slot(&self) -> &Mutex<Option<Arc<Gate>>> {
+        &self.queue.gate
+    }
+
     pub(crate) fn timeout(&self) -> Duration {
         self.queue.timeout
     }
@@ -174,12 +207,17 @@ pub(super) fn during_capture() -> Error {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let timeline = self.timeline.clone();
-        let work = Uses::of(&timeline, timeline.state.lock().submitted);
+        let (timeline, lender) = (self.timeline.clone(), self.lender.take());
+        let mut state = self.timeline.state.lock();
+        state.given_back = lender.is_some();
+        let work = Uses::of(&timeline, state.submitted);
+        drop(state);
         self.timeline.platform.after(work, move || {
             timeline.close();
-            // SAFETY: its work is done, and a closed timeline no longer uses the handle.
-            log_failure(unsafe { timeline.platform.backend().destroy_stream(timeline.raw) });
+            if lender.is_none() {
+                // SAFETY: its work is done, and a closed timeline no longer uses the handle.
+                log_failure(unsafe { timeline.platform.backend().destroy_stream(timeline.raw) });
+            }
         });
     }
 }

@@ -3,9 +3,11 @@
 //! They go through pinned memory of ours. A driver's own staging can block with no deadline, and a slice
 //! that a device still used could not be handed back after a timeout.
 
-use std::collections::VecDeque;
+use smallvec::SmallVec;
 
 use super::copy::require_equal_lengths;
+use super::crew::Crew;
+use crate::lifetime::Usage;
 use crate::{AsView, AsViewMut, Buffer, Error, ErrorKind, Event, Pinned, Pod, Result, Stream, View};
 
 const CHUNK: usize = 4 << 20;
@@ -70,35 +72,69 @@ impl Stream {
 
     /// Copies `values` into a range of the same size, which the caller may write.
     pub(crate) fn write_bytes(&self, to: View<'_, u8>, values: &[u8]) -> Result<()> {
-        self.platform().require_same(&to.allocation().platform)?;
-        let throttled = values.len() > DEPTH * CHUNK && !self.is_capturing();
-        let mut in_flight: VecDeque<Event> = VecDeque::new();
-        for (index, chunk) in values.chunks(CHUNK).enumerate() {
-            if let Some(oldest) = in_flight.pop_front_if(|_| index >= DEPTH) {
-                oldest.synchronize()?;
-            }
-            let staged = self.device().pinned_from(chunk)?;
-            self.copy_bytes(to.slice(index * CHUNK..index * CHUNK + chunk.len())?, staged.view())?;
-            if throttled {
-                in_flight.push_back(self.record()?);
+        self.check_usage(Usage::new().touch(to).cross_devices())?;
+        let parts = values.len().div_ceil(CHUNK);
+        // A graph keeps every part.
+        let slots = if self.is_capturing() { parts } else { parts.min(DEPTH) };
+        let _span =
+            (parts > 1).then(|| tracing::debug_span!("staged upload", bytes = values.len()).entered());
+        let mut ring = self.staging(slots, values.len())?;
+        let mut crew = Crew::new(self.platform(), values.len());
+        for (index, (to, part)) in to.chunks(CHUNK).zip(values.chunks(CHUNK)).enumerate() {
+            let slot = &mut ring[index % slots];
+            slot.await_copy()?;
+            slot.memory.resize(part.len())?;
+            crew.copy(slot.memory.as_mut_slice()?, part);
+            self.copy_bytes(to, slot.memory.view())?;
+            if index + slots < parts {
+                slot.copied = Some(self.record()?);
             }
         }
         Ok(())
     }
 
     fn read_bytes(&self, values: &mut [u8], from: View<'_, u8>) -> Result<()> {
-        let mut in_flight = VecDeque::new();
-        let land = |(chunk, staged, arrived): (&mut [u8], Pinned<u8>, Event)| {
-            arrived.synchronize()?;
-            chunk.copy_from_slice(staged.as_slice()?);
-            Ok(())
+        let parts = values.len().div_ceil(CHUNK);
+        let slots = parts.min(DEPTH);
+        let _span =
+            (parts > 1).then(|| tracing::debug_span!("staged download", bytes = values.len()).entered());
+        let mut ring = self.staging(slots, values.len())?;
+        let mut sources = from.chunks(CHUNK);
+        let mut fetch = |slot: &mut Slot| {
+            let Some(from) = sources.next() else { return Ok(()) };
+            slot.memory.resize(from.len())?;
+            self.copy_bytes(slot.memory.view(), from)?;
+            self.record().map(|event| slot.copied = Some(event))
         };
-        for (index, chunk) in values.chunks_mut(CHUNK).enumerate() {
-            in_flight.pop_front_if(|_| index >= DEPTH).map_or(Ok(()), land)?;
-            let staged = Pinned::unspecified(self.device(), chunk.len())?;
-            self.copy_bytes(staged.view(), from.slice(index * CHUNK..index * CHUNK + chunk.len())?)?;
-            in_flight.push_back((chunk, staged, self.record()?));
+        ring.iter_mut().try_for_each(&mut fetch)?;
+        // Earlier work may take long, and the crew would spin through it.
+        ring[0].await_copy()?;
+        let mut crew = Crew::new(self.platform(), values.len());
+        for (index, part) in values.chunks_mut(CHUNK).enumerate() {
+            let slot = &mut ring[index % slots];
+            slot.await_copy()?;
+            crew.copy(part, slot.memory.as_slice()?);
+            fetch(slot)?;
         }
-        in_flight.into_iter().try_for_each(land)
+        Ok(())
+    }
+
+    /// Allocated up front, so that running out changes no memory.
+    fn staging(&self, slots: usize, bytes: usize) -> Result<SmallVec<[Slot; 4]>> {
+        let slot =
+            |_| Ok(Slot { memory: Pinned::unspecified(self.device(), bytes.min(CHUNK))?, copied: None });
+        (0..slots).map(slot).collect()
+    }
+}
+
+/// Pinned memory that one part after another passes through.
+struct Slot {
+    memory: Pinned<u8>,
+    copied: Option<Event>,
+}
+
+impl Slot {
+    fn await_copy(&mut self) -> Result<()> {
+        self.copied.take().map_or(Ok(()), |event| event.synchronize())
     }
 }

@@ -1,0 +1,103 @@
+//! Device memory that another library allocated.
+
+use std::any::Any;
+
+use super::streams::finally;
+use crate::lifetime::{Place, Reach, Uses};
+use crate::memory::allocation::{Allocation, bytes_of};
+use crate::raw::{Address, Ordinal, RawStream};
+use crate::{Buffer, Device, Error, ErrorKind, Platform, Pod, Result, Stream, View, ViewMut};
+
+/// An owner whose drop may free memory, and so must not run while a kernel waits for a peer.
+struct Lender {
+    platform: Platform,
+    device: Ordinal,
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        let owner = self.owner.take();
+        self.platform.free_after(Uses::default(), Reach::Card(self.device), move |_| {
+            drop(owner);
+            Ok(())
+        });
+    }
+}
+
+fn checked_size<T>(address: Address, len: usize) -> Result<usize> {
+    let (bytes, align) = (bytes_of::<T>(len)?, align_of::<T>());
+    let is_valid =
+        address != 0 && address.is_multiple_of(align as u64) && address.checked_add(bytes as u64).is_some();
+    if bytes > 0 && !is_valid {
+        return Err(Error::invalid(format!(
+            "{address:#x} cannot be the address of {len} elements; pass a device pointer aligned to {align} bytes"
+        )));
+    }
+    Ok(bytes)
+}
+
+impl Device {
+    /// A buffer over another library's memory, which symgpu never frees.
+    ///
+    /// `owner` is dropped, on another thread, once the buffer and the work and graphs that use it are gone.
+    ///
+    /// # Safety
+    ///
+    /// The `len` elements at `address` are memory of this device, and stay valid until `owner` is dropped.
+    #[track_caller]
+    pub unsafe fn borrow_memory<T: Pod>(
+        &self,
+        address: Address,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Buffer<T>> {
+        let (platform, device) = (self.platform(), self.ordinal());
+        platform.call("Device::borrow_memory", || {
+            let bytes = checked_size::<T>(address, len)?;
+            let lender = Lender { platform: platform.clone(), device, owner: Some(Box::new(owner)) };
+            // SAFETY: the caller's promise.
+            let memory =
+                unsafe { Allocation::owned(platform, address, bytes, Place::Device(device), lender) };
+            Ok(Buffer::from_allocation(memory, len))
+        })
+    }
+}
+
+impl Stream {
+    /// Lets `body` queue work on memory that belongs to the native stream `home`.
+    ///
+    /// This stream first waits for `home`. Afterwards `home` waits for all work that used the memory, on any
+    /// stream. That work cannot be captured, as its graph could outlive the memory.
+    ///
+    /// # Safety
+    ///
+    /// On this thread, `home` is a live stream of this device. The `len` elements at `address` are memory of
+    /// this device, and stay valid until the work that is queued on `home` when this returns is done.
+    #[track_caller]
+    pub unsafe fn with_foreign_memory<T: Pod, R>(
+        &self,
+        address: Address,
+        len: usize,
+        home: u64,
+        body: impl FnOnce(ViewMut<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        const OPERATION: &str = "Stream::with_foreign_memory";
+        let (platform, home) = (self.platform(), RawStream { device: self.device().ordinal(), id: home });
+        let memory = platform.call(OPERATION, || {
+            let bytes = checked_size::<T>(address, len)?;
+            // SAFETY: the caller's promise. No work outlasts what `home` waits for below, and no graph has any.
+            unsafe {
+                if self.is_capturing() || platform.backend().is_capturing(home)? {
+                    let cause =
+                        "a graph cannot keep memory that is only lent; hand over its ownership instead";
+                    return Err(Error::new(ErrorKind::InvalidState, cause));
+                }
+                self.follow_native(home.id)?;
+                Ok(Allocation::scoped(platform, address, bytes, Place::Device(home.device)))
+            }
+        })?;
+        let give_back = || platform.call(OPERATION, || memory.uses.snapshot().precede(home));
+        finally(|| body(ViewMut::new(View::new(&memory, len))), give_back)
+    }
+}
