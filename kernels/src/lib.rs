@@ -1,5 +1,6 @@
 //! The device header and the collectives of symgpu.
 
+mod collective;
 mod copies;
 mod dma;
 mod embedded;
@@ -8,6 +9,7 @@ mod library;
 mod multicast;
 mod one_sided;
 
+pub use collective::*;
 #[allow(unused_imports)]
 pub use copies::*;
 #[allow(unused_imports)]

@@ -20,7 +20,8 @@ pub(crate) fn kernel(device: &Device, file: &'static str, name: &str) -> Result<
     module(device, file)?.kernel(name)
 }
 
-fn module(device: &Device, file: &'static str) -> Result<Module> {
+/// As [`kernel`], for the whole file.
+pub(crate) fn module(device: &Device, file: &'static str) -> Result<Module> {
     let library = device.extension::<Library>();
     // Ranks that share a device wait for one load. No lock is held meanwhile: the mock may switch threads.
     let loaded = device.platform().wait_for(&"another thread to load kernels", LOAD_TIMEOUT, || {

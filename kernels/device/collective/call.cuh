@@ -85,8 +85,9 @@ class Meeting {
       meetings[helper] = counters(call).meetings;
       distances[helper] = distance;
     }
+    // With no steps this copies what an earlier launch left, which is nothing if that one failed.
+    if (call.steps == 0) return sync_block_all(threadIdx.x != 0 || !call.team.known_to_have_failed());
     __syncthreads();
-    if (call.steps == 0) return true;
 
     bool met = call.steps & AWAIT;
     if (is_greeter()) {

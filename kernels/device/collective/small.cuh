@@ -41,9 +41,9 @@ SYMGPU_FN bool collect(const Team& team, const Packet* slot, u32 ranks, u32 roun
 // `count` ranks from `first` on, each with a piece of the buffer `stride` bytes after that of the one before.
 struct Pieces {
   u8* buffer;
-  u32 stride;
-  u16 first;
-  u16 count;
+  u64 stride;
+  u32 first;
+  u32 count;
 };
 
 struct Small {

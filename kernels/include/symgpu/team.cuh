@@ -9,6 +9,7 @@ namespace symgpu {
 
 constexpr u32 MAX_RANKS = 64;
 constexpr u32 NO_PEER = 0xff;
+constexpr u64 GONE = 2;
 
 // A place in a symmetric heap. 16 bytes, passed by value.
 template <class T>
@@ -44,6 +45,8 @@ enum class Cause : u8 {
   BadChannel = 5,
   // A count, a range or an index (the detail) is out of bounds.
   OutOfRange = 6,
+  // The peer has dropped the team and finished its work, so a wait for it cannot end.
+  PeerLeft = 7,
 };
 
 // `Team::state` holds GRID_WORDS words that only this rank uses, then a word for each barrier slot and rank.
@@ -59,7 +62,8 @@ struct Team {
   u64 timeout_ns;
   // A word of pinned memory, zero until the team fails. Then it holds the cause in bits 0 to 7, the rank that
   // noticed in 8 to 15, the peer at fault or NO_PEER in 16 to 23, and a detail in 32 to 63. All ranks share
-  // the one word, so none can finish on a failed rank's data and miss the failure.
+  // the one word, so none can finish on a failed rank's data and miss the failure. A word for each rank
+  // follows it, which is GONE or more once that rank has left.
   u64* status;
   // GRID_WORDS + BARRIER_SLOTS * size words, zero at the start.
   Symmetric<u64> state;
@@ -101,13 +105,18 @@ class Deadline {
     if (team.known_to_have_failed()) return true;
     // Blocks take turns to ask the host, and none does early in a wait.
     u32 checks = polls / POLLS_PER_CHECK;
-    if (checks >= CHECKS_PER_ASK && (checks + blockIdx.x) % CHECKS_PER_ASK == 0 && team.failed()) return true;
+    bool asks = checks >= CHECKS_PER_ASK && (checks + blockIdx.x) % CHECKS_PER_ASK == 0;
+    if (asks && team.failed()) return true;
     u64 now = now_ns();
     if (start == 0) start = now;
     // A clock that was set back makes the difference negative.
-    if (i64(now - start) < 0 || (now - start) / patience < team.timeout_ns) return false;
-    team.fail(Cause::Timeout, peer);
-    return true;
+    if (peer_left || (i64(now - start) >= 0 && (now - start) / patience >= team.timeout_ns)) {
+      team.fail(peer_left ? Cause::PeerLeft : Cause::Timeout, peer);
+      return true;
+    }
+    // What it wrote before it left may still end the wait, so the caller polls on until the next check.
+    peer_left = asks && peer != NO_PEER && load_acquire(team.status + 1 + peer) >= GONE;
+    return false;
   }
 
  private:
@@ -116,6 +125,7 @@ class Deadline {
   static constexpr u32 CHECKS_PER_ASK = 32;
   u32 polls = 0;
   u64 start = 0;
+  bool peer_left = false;
 };
 
 }  // namespace symgpu

@@ -1,0 +1,427 @@
+//! The collectives' public face.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use symgpu_hal::{AsView, AsViewMut, Error, Launch, Pod, Result, Stream, Team};
+
+use super::abi::{ARRIVE, AWAIT, MAX_TRANSFERS, MEETING_THREADS};
+use super::point_to_point::{EAGER_BYTES, Exchange, Message};
+use super::request::{Buffers, Elements, Request, Signature, refuse_overlap};
+use super::route::{Enqueue, Route};
+use super::session::Session;
+use super::state::State;
+use super::{Algorithm, Collective, CommunicatorOptions, Reduction};
+
+/// Collectives over a team. Clones share one order of calls.
+///
+/// Every rank makes the same calls in the same order. A call only queues work: it allocates nothing, waits for
+/// nothing, and can be captured. Calls run in the order in which they were queued, also on different streams.
+///
+/// Buffers may be ordinary ones. Those of the team's heap save large messages a copy, and all ranks must then pass
+/// the same range of the same buffer. Ranks that disagree on a call fail the team with
+/// [`Mismatch`](symgpu_hal::ErrorKind::Mismatch), which the next wait returns.
+///
+/// As in [`Stream::copy`], the output comes before the input. The two must not overlap.
+#[derive(Clone)]
+pub struct Communicator {
+    state: Arc<State>,
+    algorithm: Algorithm,
+}
+
+impl Communicator {
+    /// Loads the kernels, and allocates about 34 MiB of the team's heap. Collective.
+    #[track_caller]
+    pub fn new(team: &Team) -> Result<Self> {
+        Self::with_options(team, CommunicatorOptions::new())
+    }
+
+    /// As [`new`](Self::new), with options.
+    #[track_caller]
+    pub fn with_options(team: &Team, options: CommunicatorOptions) -> Result<Self> {
+        team.platform().call("Communicator::new", || {
+            Ok(Self { algorithm: options.algorithm, state: Arc::new(State::new(team, options)?) })
+        })
+    }
+
+    /// A clone that forces another algorithm. It involves no other rank, but ranks must agree for each call.
+    pub fn using(&self, algorithm: Algorithm) -> Result<Self> {
+        Ok(Self { algorithm, ..self.clone() })
+    }
+
+    /// The team that it serves.
+    pub fn team(&self) -> &Team {
+        &self.state.team
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.team().rank()
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.team().size()
+    }
+
+    /// The algorithm of a call whose larger buffer has `bytes` bytes, spread evenly where it has pieces.
+    pub fn algorithm_for(&self, collective: Collective, bytes: usize) -> Algorithm {
+        let is_divided = collective.scatters() || collective.gathers() || collective == Collective::AllToAllV;
+        let piece = if is_divided { bytes / self.size() } else { bytes };
+        match collective {
+            Collective::AllToAllV | Collective::SendReceive
+                if piece <= EAGER_BYTES && self.team().may_spin() =>
+            {
+                Algorithm::Packets
+            }
+            Collective::AllToAllV | Collective::SendReceive | Collective::Barrier => Algorithm::OneShot,
+            _ => Route::choose(&self.state, self.algorithm, collective, piece).algorithm(),
+        }
+    }
+
+    /// Every rank's `output` becomes the reduction of all inputs, with the same bits on each.
+    #[track_caller]
+    pub fn all_reduce<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+        reduction: impl Reduction<T>,
+    ) -> Result<()> {
+        let (elements, buffers) =
+            (Elements::reduced(reduction.typed()), Buffers::apart(output.view(), input.view()));
+        self.run("Communicator::all_reduce", stream, Collective::AllReduce, elements, buffers, 0)
+    }
+
+    /// [`all_reduce`](Self::all_reduce) on one buffer.
+    #[track_caller]
+    pub fn all_reduce_in_place<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+        reduction: impl Reduction<T>,
+    ) -> Result<()> {
+        let (elements, buffers) = (Elements::reduced(reduction.typed()), Buffers::in_place(buffer.view()));
+        self.run("Communicator::all_reduce_in_place", stream, Collective::AllReduce, elements, buffers, 0)
+    }
+
+    /// `input` has a piece for each rank, and rank r's `output` becomes the reduction of all pieces r.
+    #[track_caller]
+    pub fn reduce_scatter<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+        reduction: impl Reduction<T>,
+    ) -> Result<()> {
+        let (elements, buffers) =
+            (Elements::reduced(reduction.typed()), Buffers::apart(output.view(), input.view()));
+        self.run("Communicator::reduce_scatter", stream, Collective::ReduceScatter, elements, buffers, 0)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into piece r of rank r's buffer. The other pieces stay as they are.
+    #[track_caller]
+    pub fn reduce_scatter_in_place<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+        reduction: impl Reduction<T>,
+    ) -> Result<()> {
+        let (elements, buffers) = (Elements::reduced(reduction.typed()), Buffers::in_place(buffer.view()));
+        self.run(
+            "Communicator::reduce_scatter_in_place",
+            stream,
+            Collective::ReduceScatter,
+            elements,
+            buffers,
+            0,
+        )
+    }
+
+    /// Every rank's `output` becomes all inputs, in rank order.
+    #[track_caller]
+    pub fn all_gather<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+    ) -> Result<()> {
+        let buffers = Buffers::apart(output.view(), input.view());
+        self.run(
+            "Communicator::all_gather",
+            stream,
+            Collective::AllGather,
+            Elements::moved::<T>(),
+            buffers,
+            0,
+        )
+    }
+
+    /// [`all_gather`](Self::all_gather) of piece r of rank r's buffer.
+    #[track_caller]
+    pub fn all_gather_in_place<T: Pod>(&self, stream: &Stream, buffer: &mut impl AsViewMut<T>) -> Result<()> {
+        let buffers = Buffers::in_place(buffer.view());
+        self.run(
+            "Communicator::all_gather_in_place",
+            stream,
+            Collective::AllGather,
+            Elements::moved::<T>(),
+            buffers,
+            0,
+        )
+    }
+
+    /// Every rank's `output` becomes the root's `input`. Other ranks' inputs are not read.
+    #[track_caller]
+    pub fn broadcast<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+        root: usize,
+    ) -> Result<()> {
+        let buffers = Buffers::apart(output.view(), input.view());
+        self.run(
+            "Communicator::broadcast",
+            stream,
+            Collective::Broadcast,
+            Elements::moved::<T>(),
+            buffers,
+            root,
+        )
+    }
+
+    /// [`broadcast`](Self::broadcast) on one buffer.
+    #[track_caller]
+    pub fn broadcast_in_place<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+        root: usize,
+    ) -> Result<()> {
+        let buffers = Buffers::in_place(buffer.view());
+        self.run(
+            "Communicator::broadcast_in_place",
+            stream,
+            Collective::Broadcast,
+            Elements::moved::<T>(),
+            buffers,
+            root,
+        )
+    }
+
+    /// The root's `output` becomes the reduction of all inputs. Other ranks' outputs are not written.
+    #[track_caller]
+    pub fn reduce<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+        reduction: impl Reduction<T>,
+        root: usize,
+    ) -> Result<()> {
+        let (elements, buffers) =
+            (Elements::reduced(reduction.typed()), Buffers::apart(output.view(), input.view()));
+        self.run("Communicator::reduce", stream, Collective::Reduce, elements, buffers, root)
+    }
+
+    /// [`reduce`](Self::reduce) on one buffer.
+    #[track_caller]
+    pub fn reduce_in_place<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+        reduction: impl Reduction<T>,
+        root: usize,
+    ) -> Result<()> {
+        let (elements, buffers) = (Elements::reduced(reduction.typed()), Buffers::in_place(buffer.view()));
+        self.run("Communicator::reduce_in_place", stream, Collective::Reduce, elements, buffers, root)
+    }
+
+    /// Both buffers have a piece for each rank. Piece p of rank r's `input` becomes piece r of rank p's `output`.
+    #[track_caller]
+    pub fn all_to_all<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        input: &impl AsView<T>,
+    ) -> Result<()> {
+        let buffers = Buffers::apart(output.view(), input.view());
+        self.run("Communicator::all_to_all", stream, Collective::AllToAll, Elements::moved::<T>(), buffers, 0)
+    }
+
+    /// [`all_to_all`](Self::all_to_all) on one buffer.
+    #[track_caller]
+    pub fn all_to_all_in_place<T: Pod>(&self, stream: &Stream, buffer: &mut impl AsViewMut<T>) -> Result<()> {
+        let buffers = Buffers::in_place(buffer.view());
+        self.run(
+            "Communicator::all_to_all_in_place",
+            stream,
+            Collective::AllToAll,
+            Elements::moved::<T>(),
+            buffers,
+            0,
+        )
+    }
+
+    /// Sends the elements `to_each[p]` of `input` to rank p, and receives from it into `from_each[p]` of `output`.
+    ///
+    /// Both ends of a pair give ranges of one length. Each rank may choose its buffers freely.
+    #[track_caller]
+    pub fn all_to_all_v<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        from_each: &[Range<usize>],
+        input: &impl AsView<T>,
+        to_each: &[Range<usize>],
+    ) -> Result<()> {
+        self.team().platform().call("Communicator::all_to_all_v", || {
+            let (rank, size) = (self.rank(), self.size());
+            if from_each.len() != size || to_each.len() != size {
+                let (from, to) = (from_each.len(), to_each.len());
+                let cause =
+                    format!("there are {from} ranges to receive and {to} to send; give {size} of each");
+                return Err(Error::invalid(cause));
+            }
+            let (output, input) = (output.view(), input.view());
+            let (mut sends, mut receives) = (Messages::new(), Messages::new());
+            for step in 0..size {
+                let (to, from) = ((rank + step) % size, (rank + size - step) % size);
+                sends.push(Message { peer: to, data: input.slice(to_each[to].clone())?.as_bytes() });
+                let data = output.slice(from_each[from].clone())?.as_bytes();
+                if let Some(Message { peer, .. }) = receives.iter().find(|other| other.data.overlaps(&data)) {
+                    let cause = format!(
+                        "the ranges that receive from ranks {peer} and {from} overlap; keep them apart"
+                    );
+                    return Err(Error::invalid(cause));
+                }
+                receives.push(Message { peer: from, data });
+            }
+            let buffers = [output.as_bytes(), input.as_bytes()];
+            refuse_overlap(buffers[0], buffers[1])?;
+            let (collective, elements) = (Collective::AllToAllV, Elements::moved::<T>());
+            let width = self.state.layout.peers_per_launch();
+            Session::run(&self.state, stream, &buffers, 0, |session| {
+                sends.chunks(width).zip(receives.chunks(width)).try_for_each(|(sends, receives)| {
+                    Exchange { session, collective, elements, width, sends, receives }.enqueue()
+                })
+            })
+        })
+    }
+
+    /// Sends `data` to another rank, which [receives](Self::receive) as many elements. Only these two take part.
+    ///
+    /// It may hold up the communicator's later calls until it is received. Ranks that send to each other, or in a
+    /// ring, use [`send_receive`](Self::send_receive).
+    #[track_caller]
+    pub fn send<T: Pod>(&self, stream: &Stream, data: &impl AsView<T>, to: usize) -> Result<()> {
+        let send = Message { peer: to, data: data.view().as_bytes() };
+        self.pair("Communicator::send", stream, Elements::moved::<T>(), Some(send), None)
+    }
+
+    /// Fills `buffer` with the next message that rank `from` sends here.
+    #[track_caller]
+    pub fn receive<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+        from: usize,
+    ) -> Result<()> {
+        let receive = Message { peer: from, data: buffer.view().as_bytes() };
+        self.pair("Communicator::receive", stream, Elements::moved::<T>(), None, Some(receive))
+    }
+
+    /// Sends `input` to rank `to` while it receives `output` from rank `from`. Both may be this rank.
+    #[track_caller]
+    pub fn send_receive<T: Pod>(
+        &self,
+        stream: &Stream,
+        output: &mut impl AsViewMut<T>,
+        from: usize,
+        input: &impl AsView<T>,
+        to: usize,
+    ) -> Result<()> {
+        let send = Message { peer: to, data: input.view().as_bytes() };
+        let receive = Message { peer: from, data: output.view().as_bytes() };
+        self.pair("Communicator::send_receive", stream, Elements::moved::<T>(), Some(send), Some(receive))
+    }
+
+    /// Holds `stream` until every rank's stream has got here, and makes their earlier work visible.
+    #[track_caller]
+    pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        self.team().platform().call("Communicator::barrier", || {
+            let signature = Signature {
+                collective: Collective::Barrier,
+                elements: Elements::moved::<u8>(),
+                root: 0,
+                bytes: 0,
+                algorithm: Algorithm::Auto,
+                buffers: [0; 3],
+            };
+            Session::run(&self.state, stream, &[], signature.word(), |session| {
+                let shape = Launch::new(1, MEETING_THREADS);
+                session.launch_in_steps(&self.state.kernels.meet, shape, ARRIVE | AWAIT, |call| call)
+            })
+        })
+    }
+
+    #[track_caller]
+    fn run(
+        &self,
+        operation: &'static str,
+        stream: &Stream,
+        collective: Collective,
+        elements: Elements,
+        buffers: Buffers<'_>,
+        root: usize,
+    ) -> Result<()> {
+        let team = self.team();
+        team.platform().call(operation, || {
+            let request = Request::new(collective, elements, buffers, root, (team.rank(), team.size()))?;
+            let route = Route::choose(&self.state, self.algorithm, collective, request.piece);
+            let signature = request.signature(team, route.algorithm()).word();
+            let buffers = [request.output, request.input];
+            Session::run(&self.state, stream, &buffers, signature, |session| route.enqueue(session, &request))
+        })
+    }
+
+    #[track_caller]
+    fn pair(
+        &self,
+        operation: &'static str,
+        stream: &Stream,
+        elements: Elements,
+        send: Option<Message<'_>>,
+        receive: Option<Message<'_>>,
+    ) -> Result<()> {
+        let team = self.team();
+        team.platform().call(operation, || {
+            let messages = || send.iter().chain(&receive);
+            messages().try_for_each(|message| team.require_rank(message.peer))?;
+            if messages().filter(|message| message.peer == team.rank()).count() == 1 {
+                let cause = "a rank can send to itself only in a send_receive that also receives from itself";
+                return Err(Error::invalid(cause));
+            }
+            if let (Some(send), Some(receive)) = (send, receive) {
+                refuse_overlap(receive.data, send.data)?;
+            }
+            let buffers: SmallVec<[_; 2]> = messages().map(|message| message.data).collect();
+            Session::run(&self.state, stream, &buffers, 0, |session| {
+                let (sends, receives) = (send.as_slice(), receive.as_slice());
+                Exchange { session, collective: Collective::SendReceive, elements, width: 1, sends, receives }
+                    .enqueue()
+            })
+        })
+    }
+}
+
+type Messages<'a> = SmallVec<[Message<'a>; MAX_TRANSFERS]>;
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a communicator of {:?}", self.team())
+    }
+}

@@ -1,0 +1,177 @@
+//! What a reduction computes, and on which elements.
+
+use std::fmt;
+use std::str::FromStr;
+
+use symgpu_hal::{Error, Pod, Result, bf16, f16};
+
+/// How the ranks' elements are combined.
+///
+/// 16-bit floats accumulate in `f32` and are rounded once. Integer sums and products wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// The sum.
+    Sum,
+    /// The sum divided by the number of ranks. Integers round towards zero, and only a 64-bit sum can wrap.
+    Mean,
+    /// The product.
+    Product,
+    /// The least, or NaN if any is.
+    Min,
+    /// The greatest, or NaN if any is.
+    Max,
+}
+
+/// An element type that reductions know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum DataType {
+    F16,
+    BF16,
+    F32,
+    F64,
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+}
+
+/// The Rust type of a [`DataType`].
+pub trait Reducible: Pod + sealed::Sealed {
+    /// Its name at run time.
+    const TYPE: DataType;
+}
+
+/// A reduction of bytes that hold elements of a type known only at run time. See [`Reduce::on`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReduceAs {
+    pub(crate) reduce: Reduce,
+    pub(crate) data_type: DataType,
+}
+
+/// What a reduction over buffers of `T` takes: a [`Reduce`], or for buffers of bytes a [`ReduceAs`].
+pub trait Reduction<T>: Copy + sealed::Sealed {
+    /// The operation together with the type that it works on.
+    fn typed(self) -> ReduceAs;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::Reduce {}
+    impl Sealed for super::ReduceAs {}
+}
+
+impl<T: Reducible> Reduction<T> for Reduce {
+    fn typed(self) -> ReduceAs {
+        self.on(T::TYPE)
+    }
+}
+
+impl Reduction<u8> for ReduceAs {
+    fn typed(self) -> ReduceAs {
+        self
+    }
+}
+
+impl Reduce {
+    /// Every operation.
+    pub const ALL: &[Self] = &[Self::Sum, Self::Mean, Self::Product, Self::Min, Self::Max];
+
+    /// This operation, for buffers of bytes that hold elements of `data_type`.
+    pub fn on(self, data_type: DataType) -> ReduceAs {
+        ReduceAs { reduce: self, data_type }
+    }
+
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::Sum => &["sum"],
+            Self::Mean => &["mean", "avg"],
+            Self::Product => &["product", "prod"],
+            Self::Min => &["min"],
+            Self::Max => &["max"],
+        }
+    }
+}
+
+impl ReduceAs {
+    /// The operation.
+    pub fn reduce(self) -> Reduce {
+        self.reduce
+    }
+
+    /// The element type.
+    pub fn data_type(self) -> DataType {
+        self.data_type
+    }
+}
+
+macro_rules! data_types {
+    ($($variant:ident $rust:ident $($alias:literal)*;)*) => {
+        impl DataType {
+            /// Every type.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// An element's size in bytes.
+            pub fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$rust>(),)*
+                }
+            }
+
+            fn names(self) -> &'static [&'static str] {
+                match self {
+                    $(Self::$variant => &[stringify!($rust), $($alias),*],)*
+                }
+            }
+        }
+        $(
+            impl sealed::Sealed for $rust {}
+            impl Reducible for $rust {
+                const TYPE: DataType = DataType::$variant;
+            }
+        )*
+    };
+}
+
+data_types! {
+    F16 f16 "half";
+    BF16 bf16 "bfloat16";
+    F32 f32 "float";
+    F64 f64 "double";
+    I8 i8 "int8";
+    U8 u8 "uint8";
+    I32 i32 "int32";
+    U32 u32 "uint32";
+    I64 i64 "int64";
+    U64 u64 "uint64";
+}
+
+/// Implements `Display` and `FromStr` for an enum with `ALL` and `names`, whose first is the usual one.
+macro_rules! named {
+    ($type:ty, $what:literal) => {
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.names()[0])
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(name: &str) -> Result<Self> {
+                Self::ALL.iter().copied().find(|value| value.names().contains(&name)).ok_or_else(|| {
+                    let known: Vec<_> = Self::ALL.iter().map(|value| value.names()[0]).collect();
+                    Error::invalid(format!("there is no {} {name:?}; use one of {}", $what, known.join(", ")))
+                })
+            }
+        }
+    };
+}
+
+named!(Reduce, "reduction");
+named!(DataType, "element type");
+pub(super) use named;
