@@ -87,6 +87,12 @@ impl<T: Pod> std::fmt::Debug for Symmetric<'_, T> {
     }
 }
 
+/// The segment that holds `view`, if it is symmetric.
+#[allow(dead_code)]
+pub(crate) fn segment_of<'a, T: Pod>(view: View<'a, T>) -> Option<&'a Arc<Segment>> {
+    view.allocation().owner::<Block>().map(|block| &block.segment)
+}
+
 /// Where a range lies in a team's heap. See [`Team::locate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -31,8 +31,7 @@ const GATES: usize = 128;
 
 // The hosts' words.
 const FIRST_STATUS: usize = 0;
-const SURVIVORS: usize = 1;
-const VOLUNTEERS: usize = 2;
+const ROLL_CALLS: usize = 2;
 
 /// Whether a rank still takes part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -186,15 +185,10 @@ impl Control {
         &self.host_words()[FIRST_STATUS]
     }
 
-    /// A bit for each rank that has asked for a team of the survivors.
-    pub fn volunteers(&self) -> &AtomicU64 {
+    /// For one attempt to gather the survivors: a bit for each volunteer, and those bits once the list is closed.
+    pub fn roll_call(&self, attempt: usize) -> Option<&[AtomicU64; 2]> {
         const { assert!(MAX_RANKS <= 64) };
-        &self.host_words()[VOLUNTEERS]
-    }
-
-    /// The volunteers at the moment that the list was closed, or zero.
-    pub fn survivors(&self) -> &AtomicU64 {
-        &self.host_words()[SURVIVORS]
+        self.host_words()[ROLL_CALLS..PAGE_WORDS].as_chunks().0.get(attempt)
     }
 
     pub fn standing(&self, rank: usize) -> Standing {

@@ -19,7 +19,7 @@ use super::handle::{Presence, Rank, Team};
 use super::health::Health;
 use super::member::Roster;
 use super::mesh::Mesh;
-use super::segment::{PAGE, Workshop};
+use super::segment::{PAGE, Workshop, least_common_multiple};
 use super::socket::Listener;
 use super::watchdog::Watchdog;
 use super::{Member, TeamId, TeamOptions, registry};
@@ -55,7 +55,7 @@ pub(super) struct Lineage {
     pub family: Option<Family>,
     pub queue: Option<Arc<Reservation>>,
     /// The team that the others came from, and each rank's number in it.
-    pub origin: Option<(TeamId, Arc<[usize]>)>,
+    pub origin: Option<(TeamId, Vec<usize>)>,
 }
 
 impl Lineage {
@@ -133,10 +133,11 @@ impl Founder<'_> {
         Ok(Team(Arc::new(Rank {
             board,
             workshop,
-            heap: Mutex::default(),
+            heap: Arc::default(),
             presence,
             fate: health,
             barriers: Serial::new(),
+            regroupings: Default::default(),
             options: options.clone(),
             lineage,
             may_spin,
@@ -214,7 +215,8 @@ impl Founder<'_> {
             _ => error,
         });
         let mut message = encode(&outcome)?;
-        let (rank, size, length) = (self.rank as u32, self.size as u32, message.len() as u32);
+        let [rank, size, length] =
+            [self.rank, self.size, message.len()].map(|n| n.try_into().unwrap_or(u32::MAX));
         let header = Header { magic: MAGIC, protocol: PROTOCOL, rank, size, length };
         let headers = (self.all_gather)(bytemuck::bytes_of(&header))?;
         let headers: Vec<_> =
@@ -292,7 +294,7 @@ fn furnish(board: &Board, workshop: &Workshop, may_spin: bool) -> Result<Held<Pr
     let furnished = board.begin("Team::join").and_then(|call| {
         let watchdog = call.agree(Watchdog::start(board, &workshop.service, may_spin))?;
         let bytes = 8 * (GRID_WORDS + BARRIER_SLOTS * health.control.size);
-        let state = Arc::new(workshop.segment(&call, bytes, PAGE)?);
+        let state = Arc::new(workshop.segment(&call, bytes, PAGE, PAGE)?);
         let address = state.local();
         platform.inspect(|inspector| {
             inspector.claim(address, bytes, None);
@@ -304,12 +306,4 @@ fn furnish(board: &Board, workshop: &Workshop, may_spin: bool) -> Result<Held<Pr
         Ok(presence)
     });
     furnished.inspect_err(|_| health.abandon())
-}
-
-fn least_common_multiple(a: usize, b: usize) -> usize {
-    let (mut divisor, mut rest) = (a, b);
-    while rest > 0 {
-        (divisor, rest) = (rest, divisor % rest);
-    }
-    a / divisor * b.max(1)
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +12,7 @@ use super::agreement::{Board, Call, require_equal};
 use super::control::Standing;
 use super::form::Lineage;
 use super::health::{Health, aborted};
-use super::heap::Heap;
+use super::ledger::Ledger;
 use super::segment::{PAGE, Segment, SymmetricHandle, Workshop};
 use super::watchdog::Watchdog;
 use super::{Member, TeamOptions};
@@ -36,11 +37,13 @@ pub struct Team(pub(super) Arc<Rank>);
 pub(super) struct Rank {
     pub board: Board,
     pub workshop: Workshop,
-    pub heap: Mutex<Heap>,
+    pub heap: Arc<Mutex<Ledger>>,
     pub presence: Held<Presence>,
     pub fate: Arc<dyn Fate>,
     /// Orders this rank's barriers through gates.
     pub barriers: Serial,
+    /// How often this rank has asked for the survivors.
+    pub regroupings: AtomicUsize,
     pub options: TeamOptions,
     pub lineage: Lineage,
     pub may_spin: bool,
@@ -263,7 +266,7 @@ impl Team {
     /// Makes a segment outside the heap, with unspecified contents. All ranks pass the same size.
     #[allow(dead_code)]
     pub(crate) fn segment(&self, call: &Call<'_>, bytes: usize) -> Result<Segment> {
-        self.0.workshop.segment(call, bytes, PAGE)
+        self.0.workshop.segment(call, bytes, PAGE, PAGE)
     }
 
     /// Fails the team unless it has failed already, and returns the failure that is kept.

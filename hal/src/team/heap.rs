@@ -8,16 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
-use rustc_hash::FxHashMap;
 
 use super::agreement::{Call, Messages, require_equal, unreadable};
-use super::blocks::{FreeList, MAX_BYTES, MAX_SEGMENTS, offset_of, place, segment_of};
+use super::blocks::{MAX_BYTES, MAX_SEGMENTS, offset_of, segment_of};
 use super::buffer::Block;
-use super::segment::{PAGE, Segment};
+use super::segment::{Attachment, PAGE, Segment};
 use crate::lifetime::Usage;
 use crate::memory::allocation;
-use crate::raw::{ALIGNMENT, Address};
-use crate::{AsView, Error, ErrorKind, Result, Stream, SymmetricBuffer, Team};
+use crate::raw::ALIGNMENT;
+use crate::{AsView, Error, ErrorKind, HeapUsage, Result, Stream, SymmetricBuffer, Team};
 
 const MAX_ALIGN: usize = 2 << 20;
 /// The heap doubles until its segments have this size.
@@ -61,88 +60,13 @@ impl AllocOptions {
     }
 }
 
-/// The size of one rank's part of a heap, as of the last collective call on it. All ranks get the same figures.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct HeapUsage {
-    /// Bytes that the heap has from the driver.
-    pub reserved: usize,
-    /// Bytes in buffers that some rank still holds or uses.
-    pub used: usize,
-    /// The most that `used` has been.
-    pub peak: usize,
-    /// How many buffers `used` counts.
-    pub buffers: usize,
-    /// How many segments `reserved` counts.
-    pub segments: usize,
-}
+/// A part of the heap whose segments each have something attached, such as a multicast group.
+pub(crate) trait Arena {
+    /// What the size of its segments is a multiple of. It is the same on all ranks.
+    fn granularity(&self) -> usize;
 
-/// What is the same on every rank, except for the addresses.
-#[derive(Default)]
-pub(super) struct Heap {
-    /// By number, with the alignment of their starts.
-    segments: Vec<Option<(Arc<Segment>, usize)>>,
-    free: FreeList,
-    live: FxHashMap<u64, Live>,
-    usage: HeapUsage,
-}
-
-struct Live {
-    bytes: usize,
-    address: Address,
-    /// The ranks that have not retired it.
-    holders: usize,
-}
-
-impl Heap {
-    fn take(&mut self, bytes: usize, align: usize, holders: usize) -> Option<(Arc<Segment>, u64)> {
-        let Self { segments, free, live, usage } = self;
-        let suits = |number: usize| segments[number].as_ref().is_some_and(|segment| segment.1 >= align);
-        let place = free.take(bytes, align, suits)?;
-        let segment = segments[segment_of(place)].clone()?.0;
-        live.insert(place, Live { bytes, address: segment.local() + offset_of(place), holders });
-        usage.used += bytes;
-        usage.peak = usage.peak.max(usage.used);
-        usage.buffers += 1;
-        Some((segment, place))
-    }
-
-    /// Notes that one rank is done with a block, and returns its address if that was the last.
-    fn retire(&mut self, place: u64) -> Option<Address> {
-        let live = self.live.get_mut(&place)?;
-        live.holders -= 1;
-        if live.holders > 0 {
-            return None;
-        }
-        let live = self.live.remove(&place)?;
-        self.free.give(place, live.bytes);
-        self.usage.used -= live.bytes;
-        self.usage.buffers -= 1;
-        Some(live.address)
-    }
-
-    fn add(&mut self, segment: Arc<Segment>, align: usize) {
-        let number = self.segments.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.segments.push(None);
-            self.segments.len() - 1
-        });
-        self.free.give(place(number, 0), segment.bytes());
-        self.usage.reserved += segment.bytes();
-        self.usage.segments += 1;
-        self.segments[number] = Some((segment, align));
-    }
-
-    /// Drops the segments that hold no block, and returns their size.
-    fn trim(&mut self) -> usize {
-        let before = self.usage.reserved;
-        for (number, slot) in self.segments.iter_mut().enumerate() {
-            if let Some((segment, _)) = slot.take_if(|held| self.free.take_segment(number, held.0.bytes())) {
-                self.usage.reserved -= segment.bytes();
-                self.usage.segments -= 1;
-            }
-        }
-        before - self.usage.reserved
-    }
+    /// Makes the attachment of a new segment. It ends in an agreement.
+    fn attach(&self, call: &Call<'_>, segment: &Segment) -> Result<Attachment>;
 }
 
 /// The start of a rank's message. The name of the element type and the retired places follow.
@@ -248,18 +172,23 @@ impl Team {
     /// As [`alloc`](Self::alloc), with options.
     #[track_caller]
     pub fn alloc_with<T: Pod>(&self, len: usize, options: AllocOptions) -> Result<SymmetricBuffer<T>> {
-        self.collective("Team::alloc", |call| {
-            let buffer = self.allocate::<T>(call, Request::new::<T>(len, options))?;
-            let view = buffer.view();
-            if options.zeroed && view.size_in_bytes() > 0 {
-                call.agree(self.0.workshop.zero(
-                    Usage::new().touch(view),
-                    view.address(),
-                    view.size_in_bytes(),
-                ))?;
-            }
-            Ok(buffer)
-        })
+        self.collective("Team::alloc", |call| self.alloc_in(call, len, options, None))
+    }
+
+    /// As [`alloc_with`](Self::alloc_with), within a call and perhaps in the team's one arena.
+    pub(crate) fn alloc_in<T: Pod>(
+        &self,
+        call: &Call<'_>,
+        len: usize,
+        options: AllocOptions,
+        arena: Option<&dyn Arena>,
+    ) -> Result<SymmetricBuffer<T>> {
+        let buffer = self.allocate::<T>(call, Request::new::<T>(len, options), arena)?;
+        let view = buffer.view();
+        if options.zeroed && view.size_in_bytes() > 0 {
+            call.agree(self.0.workshop.zero(Usage::new().touch(view), view.address(), view.size_in_bytes()))?;
+        }
+        Ok(buffer)
     }
 
     /// Gives `buffer` a new length, and keeps its contents and its alignment. New elements are zero. Collective.
@@ -280,7 +209,7 @@ impl Team {
                 self.0.workshop.finish(stream)?;
                 Ok(Request { replaces: block.place.map_or(0, |place| place + 1), ..request })
             });
-            let mut moved = self.allocate::<T>(call, request)?;
+            let mut moved = self.allocate::<T>(call, request, None)?;
             let kept = len.min(buffer.len());
             let mut fill = || {
                 stream.copy(&mut moved.slice_mut(..kept)?, &buffer.slice(..kept)?)?;
@@ -300,6 +229,12 @@ impl Team {
             self.convene(call, Ok(Request::default()), "")?;
             self.release_free_segments(call)
         })
+    }
+
+    /// The heap's blocks, for work that runs without the team's handle.
+    #[allow(dead_code)]
+    pub(crate) fn ledger(&self) -> &Arc<parking_lot::Mutex<super::ledger::Ledger>> {
+        &self.0.heap
     }
 
     /// How large the heap is, and how much of it is in use.
@@ -342,7 +277,12 @@ impl Team {
         settle(&asks)
     }
 
-    fn allocate<T: Pod>(&self, call: &Call<'_>, request: Result<Request>) -> Result<SymmetricBuffer<T>> {
+    fn allocate<T: Pod>(
+        &self,
+        call: &Call<'_>,
+        request: Result<Request>,
+        arena: Option<&dyn Arena>,
+    ) -> Result<SymmetricBuffer<T>> {
         let align = request.as_ref().map_or(ALIGNMENT, |request| request.align as usize);
         let len = self.convene(call, request, type_name::<T>())?;
         let (bytes, presence) = (len * size_of::<T>(), self.0.presence.clone());
@@ -350,12 +290,12 @@ impl Team {
             let block = Block { segment: presence.state.clone(), presence, place: None, align };
             return Ok(SymmetricBuffer::new(block, len));
         }
-        let rounded = bytes.next_multiple_of(ALIGNMENT);
+
         let (segment, place) = loop {
-            if let Some(found) = self.0.heap.lock().take(rounded, align, self.size()) {
+            if let Some(found) = self.0.heap.lock().take(bytes, align, arena.is_some(), self.size()) {
                 break found;
             }
-            self.grow(call, rounded, align.max(PAGE))?;
+            self.grow(call, bytes, align.max(PAGE), arena)?;
         };
         let buffer = SymmetricBuffer::new(Block { segment, presence, place: Some(place), align }, len);
         self.platform().inspect(|inspector| inspector.claim(buffer.view().address(), bytes, None));
@@ -366,22 +306,26 @@ impl Team {
         Ok(buffer)
     }
 
-    fn grow(&self, call: &Call<'_>, bytes: usize, align: usize) -> Result<()> {
+    fn grow(&self, call: &Call<'_>, bytes: usize, align: usize, arena: Option<&dyn Arena>) -> Result<()> {
         let usage = self.heap_usage();
         if usage.segments == MAX_SEGMENTS {
             let cause = format!("the heap has {MAX_SEGMENTS} segments; call Team::trim");
             return Err(Error::new(ErrorKind::LimitExceeded, cause));
         }
         let roomy = bytes.max(usage.reserved.min(MAX_GROWTH));
-        let segment = match self.0.workshop.segment(call, roomy, align) {
+        let step = arena.map_or(PAGE, Arena::granularity);
+        let segment = match self.0.workshop.segment(call, roomy, align, step) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.check()?;
                 self.release_free_segments(call)?;
-                self.0.workshop.segment(call, bytes, align)
+                self.0.workshop.segment(call, bytes, align, step)
             }
             other => other,
         };
         let segment = Arc::new(segment?);
+        if let Some(arena) = arena {
+            segment.attach(arena.attach(call, &segment)?);
+        }
         self.0.presence.watchdog.learn(&segment);
         self.0.heap.lock().add(segment, align);
         Ok(())

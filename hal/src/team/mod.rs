@@ -12,25 +12,29 @@ mod form;
 mod gates;
 pub(crate) mod handle;
 mod health;
-mod heap;
+pub(crate) mod heap;
 mod join;
+pub(crate) mod ledger;
 mod member;
 mod mesh;
 mod options;
 mod registry;
 pub(crate) mod segment;
 mod socket;
+mod split;
 mod threads;
 mod watchdog;
 
 pub use buffer::{Located, Symmetric, SymmetricBuffer};
 pub use card::Reservation;
 pub use handle::{Team, TeamHandle};
-pub use heap::{AllocOptions, HeapUsage};
-pub use join::TeamId;
+pub use heap::AllocOptions;
+pub use join::{Bootstrap, Job, TeamId, bootstrap_fn};
+pub use ledger::HeapUsage;
 pub use member::Member;
 pub use options::TeamOptions;
 pub use segment::SymmetricHandle;
+pub use split::Grid;
 
 /// The most ranks of a team on one machine.
 pub const MAX_RANKS: usize = 64;

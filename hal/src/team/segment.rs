@@ -1,6 +1,7 @@
 //! Memory of one size on every rank, which all ranks map.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -24,11 +25,15 @@ pub struct SymmetricHandle {
     pub distances: Address,
 }
 
+/// What an [`Arena`](super::heap::Arena) adds to a segment.
+pub(crate) type Attachment = Box<dyn Any + Send + Sync>;
+
 /// A segment that was created or imported.
 struct Physical {
     platform: Platform,
     raw: RawSegment,
     bytes: usize,
+    attachment: OnceLock<Attachment>,
 }
 
 struct Mapping {
@@ -60,7 +65,10 @@ impl Mapping {
         });
         let raw =
             raw.map_err(|error| explain(&format!("cannot get {bytes} bytes of symmetric memory"), &error))?;
-        Self::new(Arc::new(Physical { platform: platform.clone(), raw, bytes }), device)
+        Self::new(
+            Arc::new(Physical { platform: platform.clone(), raw, bytes, attachment: OnceLock::new() }),
+            device,
+        )
     }
 
     fn of_peer(parcel: Parcel<Self>, device: &Device, bytes: usize) -> Result<Arc<Self>> {
@@ -71,7 +79,7 @@ impl Mapping {
                 let platform = device.platform().clone();
                 // SAFETY: the ranks have agreed on the backend and on the size.
                 let raw = unsafe { platform.backend().import_segment(device.ordinal(), bytes, &exported) }?;
-                Self::new(Arc::new(Physical { platform, raw, bytes }), device)
+                Self::new(Arc::new(Physical { platform, raw, bytes, attachment: OnceLock::new() }), device)
             }
         }
     }
@@ -89,6 +97,8 @@ impl Drop for Mapping {
 
 impl Drop for Physical {
     fn drop(&mut self) {
+        // First, so that its frees come before the release.
+        drop(self.attachment.take());
         let raw = self.raw;
         // SAFETY: each mapping kept this until it was unmapped.
         self.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
@@ -121,11 +131,12 @@ pub(super) struct Workshop {
 }
 
 impl Workshop {
-    /// Makes a segment of at least `bytes` that starts at a multiple of `align`. All ranks pass the same.
-    pub fn segment(&self, call: &Call<'_>, bytes: usize, align: usize) -> Result<Segment> {
+    /// Makes a segment of at least `bytes`, in steps of `step`, that starts at a multiple of `align`. All ranks
+    /// pass the same.
+    pub fn segment(&self, call: &Call<'_>, bytes: usize, align: usize, step: usize) -> Result<Segment> {
         let (device, rank) = (self.service.device(), self.health.rank);
         let padding = align.saturating_sub(PAGE);
-        let whole = (bytes.max(1) + padding).next_multiple_of(self.granularity);
+        let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
         // SAFETY: the mapping keeps its segment.
         let export = |own: &Mapping| unsafe { device.platform().backend().export_segment(own.physical.raw) };
@@ -188,6 +199,16 @@ impl Segment {
         self.mappings[self.rank].physical.raw
     }
 
+    pub(super) fn attach(&self, attachment: Attachment) {
+        self.mappings[self.rank].physical.attachment.get_or_init(|| attachment);
+    }
+
+    /// It lives until no rank of this process maps this rank's copy.
+    #[inline]
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.mappings[self.rank].physical.attachment.get()
+    }
+
     /// Where this rank sees its own copy.
     #[inline]
     pub fn local(&self) -> Address {
@@ -205,4 +226,12 @@ impl Segment {
     pub fn handle(&self, local: Address) -> SymmetricHandle {
         SymmetricHandle { local, distances: self.table.view().address() }
     }
+}
+
+pub(super) fn least_common_multiple(a: usize, b: usize) -> usize {
+    let (mut divisor, mut rest) = (a, b);
+    while rest > 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    a / divisor * b.max(1)
 }
