@@ -1,10 +1,98 @@
-//! `symgpu run`.
+//! `symgpu run`: one process for each rank, which end together.
 
+mod ranks;
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use signal_hook::iterator::Signals;
+use symgpu::MAX_RANKS;
+
+use self::ranks::{Ending, Ranks};
 use crate::failure::{Failure, Outcome};
 
-#[derive(clap::Args)]
-pub struct Args {}
+/// After a rank has failed, the others get this long to report it themselves.
+const GRACE: Duration = Duration::from_millis(1500);
+/// And this long after SIGTERM, before SIGKILL.
+const PATIENCE: Duration = Duration::from_secs(3);
 
-pub fn run(_: &Args) -> Outcome {
-    Err(Failure::Usage("this command is not built".into()))
+const PASSED_ON: [Signal; 8] = [
+    Signal::INT,
+    Signal::TERM,
+    Signal::HUP,
+    Signal::QUIT,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::TSTP,
+    Signal::CONT,
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many processes to start
+    #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
+    ranks: u16,
+    /// The program, which calls Team::from_env, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    launch(args.ranks.into(), || {
+        let mut command = Command::new(&args.command[0]);
+        command.args(&args.command[1..]);
+        command
+    })
+}
+
+/// Starts `command` once for each rank and waits for all. If one fails, it ends the rest and reports that one.
+pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
+    let signals = listen().map_err(|error| Failure::Run(format!("cannot handle signals: {error}")))?;
+    let mut ranks = Ranks::start(size, command)?;
+    let mut culprit: Option<(usize, Ending)> = None;
+    // The signals still to send, last first.
+    let mut escalation = vec![(PATIENCE, Signal::KILL), (GRACE, Signal::TERM)];
+    let mut alarm: Option<Instant> = None;
+    loop {
+        for (rank, ending) in ranks.newly_ended().into_iter().filter(|(_, ending)| !ending.is_success()) {
+            // A killed process can take longer to end than the peers that notice it.
+            let is_cause = |first: Ending| escalation.len() == 2 && ending.is_signal() && !first.is_signal();
+            if culprit.is_none_or(|(_, first)| is_cause(first)) {
+                alarm = alarm.or(culprit.is_none().then(|| Instant::now() + GRACE));
+                culprit = Some((rank, ending));
+            }
+        }
+        if ranks.have_all_ended() {
+            break;
+        }
+        let patience = alarm.map_or(Duration::MAX, |alarm| alarm.saturating_duration_since(Instant::now()));
+        match signals.recv_timeout(patience) {
+            Ok(Signal::CHILD) => {}
+            Ok(Signal::TSTP) => {
+                ranks.signal(Signal::TSTP);
+                let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
+            }
+            Ok(signal) => ranks.signal(signal),
+            Err(_) => {
+                escalation.pop().into_iter().for_each(|(_, signal)| ranks.signal(signal));
+                alarm = escalation.last().map(|&(delay, _)| Instant::now() + delay);
+            }
+        }
+    }
+    let Some((rank, ending)) = culprit else { return Ok(ExitCode::SUCCESS) };
+    // What the ranks have started ends with a failed job.
+    ranks.signal(Signal::KILL);
+    Err(Failure::Run(format!("rank {rank} {ending}")))
+}
+
+fn listen() -> std::io::Result<Receiver<Signal>> {
+    let mut signals = Signals::new(PASSED_ON.iter().chain([&Signal::CHILD]).map(|signal| signal.as_raw()))?;
+    let (sender, receiver) = mpsc::channel();
+    std::thread::Builder::new().name("signals".into()).spawn(move || {
+        signals.forever().filter_map(Signal::from_named_raw).try_for_each(|signal| sender.send(signal))
+    })?;
+    Ok(receiver)
 }
