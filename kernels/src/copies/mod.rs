@@ -1,1 +1,88 @@
-//! Copies within a device.
+//! Copies that need a kernel: strided ones, and many in one launch.
+
+mod batch;
+mod plan;
+mod strided;
+
+pub use batch::CopyRange;
+pub use strided::StridedCopy;
+use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream, View, ViewMut};
+
+const FILE: &str = "copies";
+const THREADS: u32 = 256;
+
+/// Copies that a kernel makes, between memory of the stream's device and pinned memory. All can be captured.
+pub trait Copies {
+    /// Loads the kernels, which the first copy does otherwise. Loading waits until no work on the device waits for
+    /// a peer, so ranks that share a device call this before any of them starts to wait.
+    fn load_copy_kernels(&self) -> Result<()>;
+
+    /// Queues a copy of a box of elements, with any strides and with its axes in any order.
+    fn copy_strided<T: Pod, const N: usize>(
+        &self,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        copy: StridedCopy<N>,
+    ) -> Result<()>;
+
+    /// Queues a copy for each pair of destination and source, all in one launch and in no order.
+    fn copy_many<'a, T: Pod>(
+        &self,
+        pairs: impl IntoIterator<Item = (ViewMut<'a, T>, View<'a, T>)>,
+    ) -> Result<()>;
+
+    /// Queues copies from parts of one buffer to parts of another, all in one launch and in no order.
+    fn copy_ranges<T: Pod>(
+        &self,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
+    ) -> Result<()>;
+}
+
+impl Copies for Stream {
+    #[track_caller]
+    fn load_copy_kernels(&self) -> Result<()> {
+        self.platform().call("Stream::load_copy_kernels", || batch::kernel(self).map(drop))
+    }
+
+    #[track_caller]
+    fn copy_strided<T: Pod, const N: usize>(
+        &self,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        copy: StridedCopy<N>,
+    ) -> Result<()> {
+        self.platform().call("Stream::copy_strided", || {
+            let (to, from) = (to.view_mut().into_view(), from.view());
+            let axes = copy.axes(to, from)?;
+            plan::launch(self, to.as_bytes(), from.as_bytes(), size_of::<T>(), &axes)
+        })
+    }
+
+    #[track_caller]
+    fn copy_many<'a, T: Pod>(
+        &self,
+        pairs: impl IntoIterator<Item = (ViewMut<'a, T>, View<'a, T>)>,
+    ) -> Result<()> {
+        self.platform().call("Stream::copy_many", || {
+            let pairs = pairs
+                .into_iter()
+                .enumerate()
+                .map(|(index, (to, from))| batch::pair(index, to.into_view(), from));
+            batch::launch(self, &pairs.collect::<Result<Vec<_>>>()?)
+        })
+    }
+
+    #[track_caller]
+    fn copy_ranges<T: Pod>(
+        &self,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
+    ) -> Result<()> {
+        self.platform().call("Stream::copy_ranges", || {
+            batch::launch(self, &batch::pairs_of(to.view_mut().into_view(), from.view(), ranges)?)
+        })
+    }
+}
