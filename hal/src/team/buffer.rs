@@ -58,6 +58,36 @@ impl<T: Pod> SymmetricBuffer<T> {
     }
 }
 
+/// One word of a symmetric buffer, for ranks to set, add to and wait for. A kernel gets it as a `Symmetric<u64>`.
+#[derive(Clone, Copy, Debug)]
+pub struct Signal<'a>(Symmetric<'a, u64>);
+
+impl SymmetricBuffer<u64> {
+    /// The word at `index` as a signal. Allocate signals with [`Team::zeros`].
+    #[inline]
+    pub fn signal(&self, index: usize) -> Result<Signal<'_>> {
+        let view = self.slice(index..=index).map_err(|_| {
+            let cause = format!("there is no signal {index}: the buffer has {} words", self.len);
+            Error::invalid(cause).during("SymmetricBuffer::signal")
+        })?;
+        Ok(Signal(Symmetric { view, handle: SymmetricHandle { local: view.address(), ..self.handle } }))
+    }
+}
+
+impl AsView<u64> for Signal<'_> {
+    #[inline]
+    fn view(&self) -> View<'_, u64> {
+        self.0.view
+    }
+}
+
+impl Argument for Signal<'_> {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        self.0.append_to(arguments)
+    }
+}
+
 /// A range of a symmetric buffer as a kernel's `symgpu::Symmetric<T>`, which finds every rank's copy.
 #[derive(Clone, Copy)]
 pub struct Symmetric<'a, T> {

@@ -22,7 +22,7 @@ use super::mesh::Mesh;
 use super::segment::{PAGE, Workshop, least_common_multiple};
 use super::socket::Listener;
 use super::watchdog::Watchdog;
-use super::{Member, TeamId, TeamOptions, registry};
+use super::{Member, Preload, TeamId, TeamOptions, registry};
 use crate::lifetime::{Held, Serial, Usage};
 use crate::{Device, Error, ErrorKind, Result, Stream};
 
@@ -164,6 +164,7 @@ impl Founder<'_> {
             inspected: platform.inspector().is_some(),
             stream_waits: options.stream_waits,
         };
+        Preload::run_all(device);
         Ok((service_stream(device)?, introduction))
     }
 

@@ -9,7 +9,7 @@ use super::control::Lane;
 use super::watchdog::Awaited;
 use crate::lifetime::Usage;
 use crate::raw::{Address, WordOp};
-use crate::{Error, ErrorKind, Result, Stream, Team, View};
+use crate::{AsView, Error, ErrorKind, Result, Signal, Stream, Team, View};
 
 pub(super) const EMPTY: u64 = 0;
 pub(super) const FULL: u64 = 1;
@@ -54,21 +54,13 @@ impl Team {
         })
     }
 
-    /// Holds `stream` until the one symmetric word of `signal` equals `value`, or if not `exactly`, is at least
-    /// that, as a [`WordOp`] compares. If the team fails, the word is overwritten to end the wait.
+    /// Holds `stream` until `signal` equals `value`, or if not `exactly`, is at least that, as a [`WordOp`]
+    /// compares. If the team fails, the word is overwritten to end the wait.
     #[track_caller]
-    pub fn gate_signal(
-        &self,
-        stream: &Stream,
-        signal: View<'_, u64>,
-        value: u64,
-        exactly: bool,
-    ) -> Result<()> {
+    pub fn gate_signal(&self, stream: &Stream, signal: Signal<'_>, value: u64, exactly: bool) -> Result<()> {
         self.platform().call("Team::gate_signal", || {
+            let signal = signal.view();
             self.own_block(signal)?;
-            if signal.len() != 1 {
-                return Err(Error::invalid(format!("a signal is one word, not {}; slice it", signal.len())));
-            }
             let address = signal.address();
             let wait = if exactly { WordOp::WaitEqual } else { WordOp::WaitAtLeast };
             self.announced(

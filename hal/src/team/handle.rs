@@ -40,7 +40,7 @@ pub(super) struct Rank {
     pub heap: Arc<Mutex<Ledger>>,
     pub presence: Held<Presence>,
     pub fate: Arc<dyn Fate>,
-    /// Orders this rank's barriers through gates.
+
     pub barriers: Serial,
     /// How often this rank has asked for the survivors.
     pub regroupings: AtomicUsize,
@@ -228,6 +228,18 @@ impl Team {
     #[inline]
     pub fn add_to<'a>(&'a self, usage: &mut Usage<'a>) {
         usage.keep(&self.0.presence).depend_on(&self.0.fate).may_wait();
+    }
+
+    /// What work depends on that needs the team and waits for nobody.
+    #[inline]
+    pub fn fate(&self) -> &Arc<dyn Fate> {
+        &self.0.fate
+    }
+
+    /// Keeps this rank's barriers in order across streams.
+    #[inline]
+    pub fn barrier_order(&self) -> &Serial {
+        &self.0.barriers
     }
 
     /// Refuses a rank that the team does not have.

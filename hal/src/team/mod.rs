@@ -18,6 +18,7 @@ pub(crate) mod ledger;
 mod member;
 mod mesh;
 mod options;
+mod preload;
 mod registry;
 pub(crate) mod segment;
 mod socket;
@@ -25,7 +26,7 @@ mod split;
 mod threads;
 mod watchdog;
 
-pub use buffer::{Located, Symmetric, SymmetricBuffer};
+pub use buffer::{Located, Signal, Symmetric, SymmetricBuffer};
 pub use card::Reservation;
 pub use handle::{Team, TeamHandle};
 pub use heap::AllocOptions;
@@ -33,6 +34,7 @@ pub use join::{Bootstrap, Job, TeamId, bootstrap_fn};
 pub use ledger::HeapUsage;
 pub use member::Member;
 pub use options::TeamOptions;
+pub use preload::Preload;
 pub use segment::SymmetricHandle;
 pub use split::Grid;
 

@@ -1,1 +1,195 @@
-//! Puts, gets and remote atomics.
+//! One-sided operations on a stream.
+
+mod kernels;
+mod signal;
+mod transfer;
+
+pub use signal::{Compare, SignalOp};
+use symgpu_hal::extend::Usage;
+use symgpu_hal::{AsView, AsViewMut, Pod, Result, Signal, Stream, Team};
+pub use transfer::Strided;
+use transfer::Transfer;
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for symgpu_hal::Team {}
+}
+
+/// What a rank does to a peer's memory without that peer's help.
+///
+/// Each call queues work on `stream`, which can be captured in a graph. The remote side is named by the same range
+/// of this rank's own [`SymmetricBuffer`](symgpu_hal::SymmetricBuffer), and the local side is any buffer of this
+/// rank. `peer` may be this rank. A call that is refused has queued nothing.
+pub trait OneSided: sealed::Sealed {
+    /// Copies `from` into `peer`'s copy of `to`. The peer sees it after a later signal or barrier on this stream.
+    #[track_caller]
+    fn put<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// Copies `peer`'s copy of `from` into `to`.
+    #[track_caller]
+    fn get<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// As [`put`](Self::put), for rows that start at the front of each range.
+    #[track_caller]
+    fn put_strided<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        rows: Strided,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// As [`get`](Self::get), for rows that start at the front of each range.
+    #[track_caller]
+    fn get_strided<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        rows: Strided,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// A [`put`](Self::put) and then a [`signal`](Self::signal) to the same peer, in one launch if it is small.
+    #[track_caller]
+    fn put_signal<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        signal: Signal<'_>,
+        op: SignalOp,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// Updates `peer`'s copy of `signal`. Whoever waits for that sees all earlier work of this stream.
+    #[track_caller]
+    fn signal(&self, stream: &Stream, signal: Signal<'_>, op: SignalOp, peer: usize) -> Result<()>;
+
+    /// Holds `stream` until this rank's copy of `signal` compares as asked with `value`, or the team fails.
+    #[track_caller]
+    fn wait_signal(&self, stream: &Stream, signal: Signal<'_>, compare: Compare, value: u64) -> Result<()>;
+
+    /// Orders this stream's earlier puts before its later ones. A stream always does, so this costs nothing.
+    #[track_caller]
+    fn fence(&self, stream: &Stream) -> Result<()>;
+
+    /// Completes this stream's earlier puts before its later work. A stream always does, so this costs nothing.
+    #[track_caller]
+    fn quiet(&self, stream: &Stream) -> Result<()>;
+
+    /// Holds `stream` until every rank's stream has got here. Each then sees the earlier work of all.
+    ///
+    /// A rank's barriers run in the order of the calls, whichever streams they are on.
+    #[track_caller]
+    fn barrier(&self, stream: &Stream) -> Result<()>;
+}
+
+impl OneSided for Team {
+    fn put<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        peer: usize,
+    ) -> Result<()> {
+        self.platform()
+            .call("Team::put", || Transfer::put(self, stream, to.view(), from.view(), peer)?.whole()?.copy())
+    }
+
+    fn get<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        peer: usize,
+    ) -> Result<()> {
+        self.platform()
+            .call("Team::get", || Transfer::get(self, stream, to.view(), from.view(), peer)?.whole()?.copy())
+    }
+
+    fn put_strided<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        rows: Strided,
+        peer: usize,
+    ) -> Result<()> {
+        self.platform().call("Team::put_strided", || {
+            Transfer::put(self, stream, to.view(), from.view(), peer)?.copy_rows(rows)
+        })
+    }
+
+    fn get_strided<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        rows: Strided,
+        peer: usize,
+    ) -> Result<()> {
+        self.platform().call("Team::get_strided", || {
+            Transfer::get(self, stream, to.view(), from.view(), peer)?.copy_rows(rows)
+        })
+    }
+
+    fn put_signal<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        signal: Signal<'_>,
+        op: SignalOp,
+        peer: usize,
+    ) -> Result<()> {
+        self.platform().call("Team::put_signal", || {
+            let transfer = Transfer::put(self, stream, to.view(), from.view(), peer)?.whole()?;
+            signal::send(self, stream, Some(transfer), signal, op, peer)
+        })
+    }
+
+    fn signal(&self, stream: &Stream, signal: Signal<'_>, op: SignalOp, peer: usize) -> Result<()> {
+        self.platform().call("Team::signal", || signal::send::<u8>(self, stream, None, signal, op, peer))
+    }
+
+    fn wait_signal(&self, stream: &Stream, signal: Signal<'_>, compare: Compare, value: u64) -> Result<()> {
+        self.platform().call("Team::wait_signal", || signal::wait(self, stream, signal, compare, value))
+    }
+
+    fn fence(&self, stream: &Stream) -> Result<()> {
+        nothing_to_do(self, stream, "Team::fence")
+    }
+
+    fn quiet(&self, stream: &Stream) -> Result<()> {
+        nothing_to_do(self, stream, "Team::quiet")
+    }
+
+    fn barrier(&self, stream: &Stream) -> Result<()> {
+        self.platform().call("Team::barrier", || signal::barrier(self, stream))
+    }
+}
+
+#[track_caller]
+fn nothing_to_do(team: &Team, stream: &Stream, operation: &'static str) -> Result<()> {
+    let mut usage = Usage::new();
+    usage.depend_on(team.fate());
+    team.platform().call(operation, || {
+        team.require_stream(stream)?;
+        stream.submit(operation, &usage, |_, _| Ok(()))
+    })
+}

@@ -1,0 +1,27 @@
+// One-sided operations on a stream. The host has checked the peer and found its addresses.
+#include "symgpu.cuh"
+
+using namespace symgpu;
+
+// One block.
+SYMGPU_KERNEL void put_with_signal(u8* to, const u8* from, u64 bytes, u64* word, SignalOp op, u64 value) {
+  detail::copy_share(to, from, bytes, threadIdx.x, blockDim.x);
+  __syncthreads();
+  if (threadIdx.x == 0) detail::update(word, op, value);
+}
+
+// In bytes. The threads along x share a row, and those along y take different rows.
+SYMGPU_KERNEL void copy_rows(u8* to, const u8* from, Rows rows) {
+  u32 first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
+  for (u64 row = blockIdx.y * blockDim.y + threadIdx.y; row < rows.count; row += gridDim.y * blockDim.y) {
+    detail::copy_share(to + row * rows.to_stride, from + row * rows.from_stride, rows.length, first, step);
+  }
+}
+
+// One thread.
+SYMGPU_KERNEL void wait_for_signal(Team team, const u64* word, Compare compare, u64 operand) {
+  wait(team, word, compare, operand);
+}
+
+// One block. The last slot is kept for this.
+SYMGPU_KERNEL void stream_barrier(Team team) { barrier(team, BARRIER_SLOTS - 1); }

@@ -1,0 +1,125 @@
+//! Sending signals, and waiting for them or for all ranks.
+
+use symgpu_hal::extend::Usage;
+use symgpu_hal::raw::WordOp;
+use symgpu_hal::{AsView, Error, Launch, Pod, Result, Signal, Stream, Team};
+
+use super::kernels::{InTurn, Pointer, with_kernels};
+use super::transfer::Transfer;
+
+/// Up to here one block copies faster than a second launch starts.
+const FUSED_BYTES: usize = 64 << 10;
+
+/// How a signal changes its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SignalOp {
+    /// Stores the value.
+    Set(u64),
+    /// Adds the value atomically, and wraps.
+    Add(u64),
+}
+
+/// How a wait compares a signal with its value.
+///
+/// The orderings look at the sign of their difference, so a counter may wrap. The two must be less than 2^63 apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compare {
+    /// `signal == value`
+    Equal,
+    /// `signal != value`
+    NotEqual,
+    /// `signal > value`
+    Greater,
+    /// `signal >= value`
+    AtLeast,
+    /// `signal < value`
+    Less,
+    /// `signal <= value`
+    AtMost,
+}
+
+pub(super) fn send<T: Pod>(
+    team: &Team,
+    stream: &Stream,
+    transfer: Option<Transfer<'_, T>>,
+    signal: Signal<'_>,
+    op: SignalOp,
+    peer: usize,
+) -> Result<()> {
+    team.require_stream(stream)?;
+    let word =
+        Pointer { team, view: signal.view().as_bytes(), address: team.peer_address(signal.view(), peer)? };
+    let (mut to, mut from, mut bytes) = (word, word, 0);
+    // Where processes take turns on a card, a stream operation spares this one a turn.
+    let by_stream = !team.may_spin() && matches!(op, SignalOp::Set(_));
+    if let Some(transfer) = &transfer {
+        if transfer.to.view.overlaps(&word.view) {
+            return Err(Error::invalid("the signal lies in the destination; give it a word of its own"));
+        }
+        match transfer.to.view.len() {
+            fused @ ..=FUSED_BYTES if !by_stream => (to, from, bytes) = (transfer.to, transfer.from, fused),
+            _ => transfer.copy()?,
+        }
+    }
+    let (code, value) = match op {
+        SignalOp::Set(value) => (0u32, value),
+        SignalOp::Add(value) => (1, value),
+    };
+    if by_stream {
+        let mut usage = Usage::new();
+        usage.touch(word.view).depend_on(team.fate());
+        // SAFETY: this rank's copy of the signal keeps the peer's mapped.
+        return stream.submit("Team::signal", &usage, |backend, stream| unsafe {
+            backend.word_ops(stream, &[WordOp::Write(word.address, value)])
+        });
+    }
+    let launch = Launch::new(1, (bytes as u32 / 16).clamp(1, 512).next_multiple_of(32));
+    with_kernels(team.device(), |kernels| {
+        // SAFETY: both ranges hold `bytes`, and the arguments keep them and the word.
+        unsafe {
+            stream.launch(&kernels.put_with_signal, launch, &[&to, &from, &bytes, &word, &code, &value])
+        }
+    })
+}
+
+pub(super) fn wait(
+    team: &Team,
+    stream: &Stream,
+    signal: Signal<'_>,
+    compare: Compare,
+    value: u64,
+) -> Result<()> {
+    const HALF_TURN: u64 = 1 << 63;
+    team.require_stream(stream)?;
+    team.peer_address(signal.view(), team.rank())?;
+    let at_least = |offset: u64| team.gate_signal(stream, signal, value.wrapping_add(offset), false);
+    match compare {
+        Compare::Equal if !team.may_spin() => team.gate_signal(stream, signal, value, true),
+        Compare::AtLeast if !team.may_spin() => at_least(0),
+        Compare::Greater if !team.may_spin() => at_least(1),
+        // Words compare on a circle, where being behind a value is being at or past its opposite.
+        Compare::Less if !team.may_spin() => at_least(HALF_TURN),
+        Compare::AtMost if !team.may_spin() => at_least(HALF_TURN + 1),
+        // No stream operation waits for a word to differ.
+        _ => with_kernels(team.device(), |kernels| {
+            let (word, code) = (signal.view(), compare as u32);
+            // SAFETY: the arguments match, and the wait has the team's deadline.
+            unsafe {
+                stream.launch(&kernels.wait_for_signal, Launch::new(1, 1), &[team, &word, &code, &value])
+            }
+        }),
+    }
+}
+
+pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
+    if !team.may_spin() {
+        return team.gate_barrier(stream);
+    }
+    team.require_stream(stream)?;
+    let launch = Launch::new(1, team.size() as u32);
+    with_kernels(team.device(), |kernels| {
+        // SAFETY: the team is the one parameter, and the wait has its deadline.
+        unsafe { stream.launch(&kernels.stream_barrier, launch, &[team, &InTurn(team.barrier_order())]) }
+    })
+}
