@@ -1,7 +1,14 @@
 //! The cases of `docs/contract/collective.md`.
 
+mod mistakes;
+mod order;
+mod pairs;
+mod reference;
+mod results;
+mod trial;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [results::cases(), pairs::cases(), order::cases(), mistakes::cases()].concat()
 }

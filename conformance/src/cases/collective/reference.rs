@@ -1,0 +1,117 @@
+//! Inputs for reductions, and what the host makes of them.
+
+use std::ops::{Add, Div, Mul};
+
+use bytemuck::{bytes_of, pod_read_unaligned};
+
+use crate::author::*;
+
+/// What the elements of an input are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// Floats between -2 and 2, and any integer.
+    Ordinary,
+    /// Zeros of both signs, subnormals, infinities, NaN and the ends of each range.
+    Special,
+}
+
+pub fn input(rng: &mut fastrand::Rng, data_type: DataType, values: Values, count: usize) -> Vec<u8> {
+    let size = data_type.size();
+    let mut bytes = Vec::with_capacity(count * size);
+    for _ in 0..count {
+        let bits = match values {
+            Values::Ordinary => from_float(data_type, rng.f64() * 4.0 - 2.0).unwrap_or_else(|| rng.u64(..)),
+            Values::Special => {
+                let sign = 1 << (8 * size - 1);
+                let [one, infinity] = [1.0, f64::INFINITY].map(|value| from_float(data_type, value).unwrap_or(2));
+                let palette = [0, 0, 0, 1, 3, one, infinity - 1, infinity, sign - 1];
+                palette[rng.usize(..palette.len())] | if rng.bool() { sign } else { 0 }
+            }
+        };
+        bytes.extend_from_slice(&bits.to_le_bytes()[..size]);
+    }
+    bytes
+}
+
+fn from_float(data_type: DataType, value: f64) -> Option<u64> {
+    match data_type {
+        DataType::F16 => Some(f16::from_f64(value).to_bits().into()),
+        DataType::BF16 => Some(bf16::from_f64(value).to_bits().into()),
+        DataType::F32 => Some((value as f32).to_bits().into()),
+        DataType::F64 => Some(value.to_bits()),
+        _ => None,
+    }
+}
+
+/// Gives every NaN the same bits: devices differ in which they produce.
+pub fn unify_nans(data_type: DataType, bytes: &mut [u8]) {
+    let Some(infinity) = from_float(data_type, f64::INFINITY) else { return };
+    let size = data_type.size();
+    for element in bytes.chunks_exact_mut(size) {
+        let mut bits = [0; 8];
+        bits[..size].copy_from_slice(element);
+        if u64::from_le_bytes(bits) & ((1 << (8 * size - 1)) - 1) > infinity {
+            element.fill(0xff);
+        }
+    }
+}
+
+/// The reduction of the ranks' inputs, in rank order.
+pub fn reduce(how: ReduceAs, inputs: &[&[u8]]) -> Vec<u8> {
+    let (reduce, ranks) = (how.reduce(), inputs.len() as u8);
+    macro_rules! integers {
+        ($type:ty) => {
+            each_element(inputs, |values: &[$type]| {
+                let wide = values.iter().map(|&value| i128::from(value));
+                let sum: i128 = wide.clone().sum();
+                let sum = if size_of::<$type>() == 8 { i128::from(sum as $type) } else { sum };
+                (match reduce {
+                    Reduce::Mean => sum / i128::from(ranks),
+                    Reduce::Product => wide.fold(1, i128::wrapping_mul),
+                    Reduce::Min => wide.min().unwrap(),
+                    Reduce::Max => wide.max().unwrap(),
+                    _ => sum,
+                }) as $type
+            })
+        };
+    }
+    match how.data_type() {
+        DataType::F16 => each_element(inputs, |all: &[f16]| f16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))),
+        DataType::BF16 => each_element(inputs, |all: &[bf16]| bf16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))),
+        DataType::F32 => each_element(inputs, |all: &[f32]| floats(reduce, all.iter().copied())),
+        DataType::F64 => each_element(inputs, |all: &[f64]| floats(reduce, all.iter().copied())),
+        DataType::I8 => integers!(i8),
+        DataType::U8 => integers!(u8),
+        DataType::I32 => integers!(i32),
+        DataType::U32 => integers!(u32),
+        DataType::I64 => integers!(i64),
+        DataType::U64 => integers!(u64),
+        other => panic!("there is no reference for {other}"),
+    }
+}
+
+fn each_element<T: Pod>(inputs: &[&[u8]], reduce: impl Fn(&[T]) -> T) -> Vec<u8> {
+    let (mut output, mut values) = (Vec::new(), Vec::new());
+    for start in (0..inputs[0].len()).step_by(size_of::<T>()) {
+        values.clear();
+        values.extend(inputs.iter().map(|input| pod_read_unaligned::<T>(&input[start..start + size_of::<T>()])));
+        output.extend_from_slice(bytes_of(&reduce(&values)));
+    }
+    output
+}
+
+fn floats<F>(reduce: Reduce, values: impl ExactSizeIterator<Item = F>) -> F
+where
+    F: Copy + PartialOrd + From<u8> + Add<Output = F> + Mul<Output = F> + Div<Output = F>,
+{
+    let ranks = F::from(values.len() as u8);
+    let is_nan = |value: F| value.partial_cmp(&value).is_none();
+    let result = values.reduce(|a, b| match reduce {
+        Reduce::Product => a * b,
+        Reduce::Min if b < a || is_nan(b) => b,
+        Reduce::Max if b > a || is_nan(b) => b,
+        Reduce::Min | Reduce::Max => a,
+        _ => a + b,
+    });
+    if reduce == Reduce::Mean { result.unwrap() / ranks } else { result.unwrap() }
+}
