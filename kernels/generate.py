@@ -5,7 +5,7 @@ With no argument, kernels/device/*.cu become kernels/ptx/*.ptx. Given other fold
 NAME.cu becomes NAME.ptx in its own folder. The target is sm_70, or sm_90 where NAME contains "multimem".
 
 It needs NVRTC 12.4 and no GPU: pip install nvidia-cuda-nvrtc-cu12==12.4.127, or name the library in
-SYMGPU_NVRTC. The version is pinned so that the output is reproducible and older drivers load it.
+SYMGPU_NVRTC_LIBRARY. The version is pinned so that the output is reproducible and older drivers load it.
 """
 
 import argparse
@@ -29,8 +29,8 @@ class Nvrtc:
 
     def __init__(self) -> None:
         wheels = (Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for folder in sys.path)
-        path = os.environ.get("SYMGPU_NVRTC") or next((str(w) for w in wheels if w.exists()), "libnvrtc.so.12")
-        advice = "pip install nvidia-cuda-nvrtc-cu12==12.4.127, or set SYMGPU_NVRTC"
+        path = os.environ.get("SYMGPU_NVRTC_LIBRARY") or next((str(w) for w in wheels if w.exists()), "libnvrtc.so.12")
+        advice = "pip install nvidia-cuda-nvrtc-cu12==12.4.127, or set SYMGPU_NVRTC_LIBRARY"
         try:
             # NVRTC opens its built-ins by name, and a wheel's folder is not on the loader's path.
             for builtins in Path(path).parent.glob("libnvrtc-builtins.so.12.4"):

@@ -37,7 +37,9 @@ const DISAGREEMENTS: [(&str, &str, Call); 10] = [
         let reduce = if s.is_odd { Reduce::Mean } else { Reduce::Sum };
         s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, reduce)
     }),
-    ("the_root", "root", |s| s.comm.broadcast_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, s.is_odd.into())),
+    ("the_root", "root", |s| {
+        s.comm.broadcast_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, s.is_odd.into())
+    }),
     ("the_algorithm", "algorithm", |s| {
         let comm = s.comm.using(if s.is_odd { Algorithm::TwoShot } else { Algorithm::Packets })?;
         comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum)
@@ -64,20 +66,30 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         on_team!(11, wrong_arguments_are_refused_and_change_nothing),
         on_team!(11, wrong_options_give_every_rank_an_error),
-        on_team!(13, a_late_rank_fails_the_team_for_good).ranks(2).team_timeout(Duration::from_secs(2)).unchecked(),
+        on_team!(13, a_late_rank_fails_the_team_for_good)
+            .ranks(2)
+            .team_timeout(Duration::from_secs(2))
+            .unchecked(),
     ];
     for (what, word, call) in DISAGREEMENTS {
         let body = move |cx: &Context, team: Team| disagree(cx, &team, word, call);
         cases.push(Case::on_team(12, format!("ranks_disagree_on_{what}"), body).ranks_within(2..=3));
     }
     let waits: [(&str, Call); 4] = [
-        ("packets", |s| s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum)),
-        ("one_shot", |s| s.comm.using(Algorithm::OneShot)?.all_reduce_in_place(&s.stream, &mut s.buffers[0], Reduce::Sum)),
+        ("packets", |s| {
+            s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum)
+        }),
+        ("one_shot", |s| {
+            s.comm.using(Algorithm::OneShot)?.all_reduce_in_place(&s.stream, &mut s.buffers[0], Reduce::Sum)
+        }),
         ("a_send", |s| s.comm.send(&s.stream, &s.buffers[0], 1)),
         ("a_receive", |s| s.comm.receive(&s.stream, &mut s.buffers[0], 1)),
     ];
     for (what, call) in waits {
-        cases.push(Case::on_team(13, format!("an_abort_ends_{what}"), move |cx, team| abort(cx, &team, call)).ranks(2));
+        cases.push(
+            Case::on_team(13, format!("an_abort_ends_{what}"), move |cx, team| abort(cx, &team, call))
+                .ranks(2),
+        );
     }
     cases
 }
@@ -96,7 +108,8 @@ impl Scene {
 
 fn disagree(cx: &Context, team: &Team, word: &str, call: Call) -> Verdict {
     let mut scene = Scene::new(cx, team)?;
-    team.host_barrier().or_else(|error| if error.kind() == ErrorKind::Mismatch { Ok(()) } else { Err(error) })?;
+    team.host_barrier()
+        .or_else(|error| if error.kind() == ErrorKind::Mismatch { Ok(()) } else { Err(error) })?;
     scene.call_and_wait(call).fails_with(ErrorKind::Mismatch)?.mentions(&["rank 1", word])
 }
 
@@ -121,7 +134,8 @@ fn abort(cx: &Context, team: &Team, call: Call) -> Verdict {
 
 fn a_late_rank_fails_the_team_for_good(cx: &Context, team: Team) -> Verdict {
     let mut scene = Scene::new(cx, &team)?;
-    let call: Call = |s| s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum);
+    let call: Call =
+        |s| s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum);
     if scene.is_odd {
         let failure = || Ok(team.check().err());
         cx.platform().wait_for(&"rank 0 to give up", PATIENCE, failure)?;
@@ -138,15 +152,22 @@ fn wrong_arguments_are_refused_and_change_nothing(cx: &Context, team: Team) -> V
     let (rank, ranks) = (team.rank(), team.size());
     let len = 2 * ranks + 1;
     let (input, mut output) = (stream.upload(&vec![1_u32; len])?, stream.upload(&vec![2_u32; len])?);
-    let refused = |result: Result<()>, words: &[&str]| result.fails_with(ErrorKind::InvalidArgument)?.mentions(words);
+    let refused =
+        |result: Result<()>, words: &[&str]| result.fails_with(ErrorKind::InvalidArgument)?.mentions(words);
 
-    refused(comm.all_reduce(stream, &mut output, &input.slice(1..)?, Reduce::Sum), &["all_reduce", "input", "output"])?;
+    refused(
+        comm.all_reduce(stream, &mut output, &input.slice(1..)?, Reduce::Sum),
+        &["all_reduce", "input", "output"],
+    )?;
     refused(comm.all_gather(stream, &mut output.slice_mut(..ranks)?, &input.slice(..2)?), &["input has 2"])?;
     refused(comm.all_to_all(stream, &mut output, &input), &["divide"])?;
     refused(comm.reduce_scatter_in_place(stream, &mut output, Reduce::Sum), &["divide"])?;
     refused(comm.broadcast_in_place(stream, &mut output, ranks), &["root"])?;
     refused(comm.reduce(stream, &mut output, &input, Reduce::Sum, usize::MAX), &["root"])?;
-    refused(comm.all_reduce_in_place(stream, &mut output.view_mut().into_bytes(), Reduce::Sum.on(DataType::F64)), &["whole"])?;
+    refused(
+        comm.all_reduce_in_place(stream, &mut output.view_mut().into_bytes(), Reduce::Sum.on(DataType::F64)),
+        &["whole"],
+    )?;
     refused(comm.send(stream, &input, ranks), &["rank"])?;
     refused(comm.send(stream, &input, rank), &["itself"])?;
     refused(comm.receive(stream, &mut output, rank), &["itself"])?;
@@ -167,8 +188,12 @@ fn wrong_arguments_are_refused_and_change_nothing(cx: &Context, team: Team) -> V
 fn wrong_options_give_every_rank_an_error(cx: &Context, team: Team) -> Verdict {
     let with = |options| Communicator::with_options(&team, options);
     let options = CommunicatorOptions::new;
-    with(options().deterministic(team.rank() == 1)).fails_with(ErrorKind::Mismatch)?.mentions(&["rank 1", "deterministic"])?;
-    with(options().scratch_bytes(usize::MAX / 2)).fails_with(ErrorKind::InvalidArgument)?.mentions(&["scratch"])?;
+    with(options().deterministic(team.rank() == 1))
+        .fails_with(ErrorKind::Mismatch)?
+        .mentions(&["rank 1", "deterministic"])?;
+    with(options().scratch_bytes(usize::MAX / 2))
+        .fails_with(ErrorKind::InvalidArgument)?
+        .mentions(&["scratch"])?;
     with(options().max_blocks(0)).fails_with(ErrorKind::InvalidArgument)?;
     let stream = cx.stream()?;
     with(options())?.barrier(&stream)?;

@@ -78,7 +78,11 @@ fn every_collective_can_be_captured(cx: &Context, team: Team) -> Verdict {
 fn a_call_allocates_nothing_and_waits_for_nothing(cx: &Context, team: Team) -> Verdict {
     let mut rig = Rig::new(cx, &team, CommunicatorOptions::new(), 256)?;
     let stream = rig.stream.clone();
-    let staged = Trial { algorithm: Algorithm::TwoShot, output: Memory::Ordinary, ..Trial::new(Collective::AllReduce, 64) };
+    let staged = Trial {
+        algorithm: Algorithm::TwoShot,
+        output: Memory::Ordinary,
+        ..Trial::new(Collective::AllReduce, 64)
+    };
     // The first wait through stream operations sets up the stream's link to the watchdog.
     rig.run(staged)?;
     let expected = rig.prepare(staged)?;
@@ -131,7 +135,8 @@ fn calls_queued_back_to_back_do_not_disturb_each_other(cx: &Context, team: Team)
     let mut calls = Vec::new();
     for key in 0..cx.scale(20, 100) {
         let len = [1, 64, cx.scale(300, 30_000)][rng.usize(..3)];
-        let inputs: Vec<_> = (0..team.size() as u64).map(|rank| cx.random_for::<u32>(key << 8 | rank, len)).collect();
+        let inputs: Vec<_> =
+            (0..team.size() as u64).map(|rank| cx.random_for::<u32>(key << 8 | rank, len)).collect();
         calls.push((stream.upload(&inputs[team.rank()])?, inputs));
     }
     let mut expected = Vec::new();
@@ -142,10 +147,17 @@ fn calls_queued_back_to_back_do_not_disturb_each_other(cx: &Context, team: Team)
             expected.push(inputs[0].clone());
         } else {
             comm.all_reduce_in_place(&stream, buffer, Reduce::Max)?;
-            expected.push((0..buffer.len()).map(|at| inputs.iter().fold(0, |most, input| input[at].max(most))).collect());
+            expected.push(
+                (0..buffer.len())
+                    .map(|at| inputs.iter().fold(0, |most, input| input[at].max(most)))
+                    .collect(),
+            );
         }
     }
-    calls.iter().zip(expected).try_for_each(|((buffer, _), expected)| expect_same(&stream.download(buffer)?, &expected))
+    calls
+        .iter()
+        .zip(expected)
+        .try_for_each(|((buffer, _), expected)| expect_same(&stream.download(buffer)?, &expected))
 }
 
 fn the_barrier_waits_for_the_last_rank(cx: &Context, team: Team) -> Verdict {
@@ -168,7 +180,8 @@ fn the_barrier_waits_for_the_last_rank(cx: &Context, team: Team) -> Verdict {
 /// mailboxes, still zero, must not pass for the packets of round zero.
 fn counts_of_calls_wrap(cx: &Context, team: Team) -> Verdict {
     for wrap in [1_u32 << 31, 0] {
-        let mut rig = Rig::new(cx, &team, CommunicatorOptions::new().first_epoch(wrap.wrapping_sub(5)), 1024)?;
+        let mut rig =
+            Rig::new(cx, &team, CommunicatorOptions::new().first_epoch(wrap.wrapping_sub(5)), 1024)?;
         let (comm, stream) = (rig.comm.clone(), rig.stream.clone());
         for (key, count) in (0..).zip([100, 2, 2, 2, 256, 256, 256]) {
             let trial = Trial::new(Collective::AllReduce, count);

@@ -38,10 +38,15 @@ pub fn messages_of_any_length_arrive(cx: &Context, team: Team) -> Verdict {
 
 fn messages_keep_their_order_past_a_slow_receiver(cx: &Context, team: Team) -> Verdict {
     let (comm, stream) = (Communicator::new(&team)?, cx.stream()?);
-    let messages = [3, 9, 1, 2000, 4, 4, 4].into_iter().zip(0..).map(|(len, key)| cx.random_for::<u32>(key, len));
+    let messages =
+        [3, 9, 1, 2000, 4, 4, 4].into_iter().zip(0..).map(|(len, key)| cx.random_for::<u32>(key, len));
     let mut buffers = Vec::new();
     for message in messages.clone() {
-        buffers.push(if team.rank() == 1 { stream.upload(&message)? } else { stream.zeros(message.len())? });
+        buffers.push(if team.rank() == 1 {
+            stream.upload(&message)?
+        } else {
+            stream.zeros(message.len())?
+        });
     }
     if team.rank() == 1 {
         buffers.iter().try_for_each(|buffer| comm.send(&stream, buffer, 0))?;
@@ -80,7 +85,13 @@ fn all_to_all_v_takes_uneven_counts(cx: &Context, team: Team) -> Verdict {
 }
 
 /// Each pair exchanges nothing, a few elements or about `longest`. Ranks differ in the kind of their output.
-pub fn uneven_exchange(cx: &Context, comm: &Communicator, stream: &Stream, key: u64, longest: usize) -> Verdict {
+pub fn uneven_exchange(
+    cx: &Context,
+    comm: &Communicator,
+    stream: &Stream,
+    key: u64,
+    longest: usize,
+) -> Verdict {
     let (rank, ranks) = (comm.rank(), comm.size());
     let message = |from: usize, to: usize| {
         let key = key << 16 | (from * ranks + to) as u64;
@@ -99,7 +110,8 @@ pub fn uneven_exchange(cx: &Context, comm: &Communicator, stream: &Stream, key: 
     };
     let (input, to_each) = pack((0..ranks).map(|to| message(rank, to)).collect());
     let (expected, from_each) = pack((0..ranks).map(|from| message(from, rank)).collect());
-    let mut symmetric = comm.team().alloc_with::<u32>(expected.len(), AllocOptions::new().max_over_ranks())?;
+    let mut symmetric =
+        comm.team().alloc_with::<u32>(expected.len(), AllocOptions::new().max_over_ranks())?;
     let mut ordinary = stream.alloc::<u32>(expected.len())?;
     let is_symmetric = (rank + key as usize).is_multiple_of(2);
     let mut output = if is_symmetric { symmetric.slice_mut(..expected.len())? } else { ordinary.view_mut() };

@@ -23,7 +23,8 @@ pub fn input(rng: &mut fastrand::Rng, data_type: DataType, values: Values, count
             Values::Ordinary => from_float(data_type, rng.f64() * 4.0 - 2.0).unwrap_or_else(|| rng.u64(..)),
             Values::Special => {
                 let sign = 1 << (8 * size - 1);
-                let [one, infinity] = [1.0, f64::INFINITY].map(|value| from_float(data_type, value).unwrap_or(2));
+                let [one, infinity] =
+                    [1.0, f64::INFINITY].map(|value| from_float(data_type, value).unwrap_or(2));
                 let palette = [0, 0, 0, 1, 3, one, infinity - 1, infinity, sign - 1];
                 palette[rng.usize(..palette.len())] | if rng.bool() { sign } else { 0 }
             }
@@ -76,8 +77,12 @@ pub fn reduce(how: ReduceAs, inputs: &[&[u8]]) -> Vec<u8> {
         };
     }
     match how.data_type() {
-        DataType::F16 => each_element(inputs, |all: &[f16]| f16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))),
-        DataType::BF16 => each_element(inputs, |all: &[bf16]| bf16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))),
+        DataType::F16 => {
+            each_element(inputs, |all: &[f16]| f16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32()))))
+        }
+        DataType::BF16 => each_element(inputs, |all: &[bf16]| {
+            bf16::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))
+        }),
         DataType::F32 => each_element(inputs, |all: &[f32]| floats(reduce, all.iter().copied())),
         DataType::F64 => each_element(inputs, |all: &[f64]| floats(reduce, all.iter().copied())),
         DataType::I8 => integers!(i8),
@@ -94,7 +99,9 @@ fn each_element<T: Pod>(inputs: &[&[u8]], reduce: impl Fn(&[T]) -> T) -> Vec<u8>
     let (mut output, mut values) = (Vec::new(), Vec::new());
     for start in (0..inputs[0].len()).step_by(size_of::<T>()) {
         values.clear();
-        values.extend(inputs.iter().map(|input| pod_read_unaligned::<T>(&input[start..start + size_of::<T>()])));
+        values.extend(
+            inputs.iter().map(|input| pod_read_unaligned::<T>(&input[start..start + size_of::<T>()])),
+        );
         output.extend_from_slice(bytes_of(&reduce(&values)));
     }
     output

@@ -31,22 +31,33 @@ pub fn cases() -> Vec<Case> {
     for collective in REGULAR {
         let name = |claim: &str| format!("{}_{claim}", collective.to_string().replace('-', "_"));
         cases.extend([
-            Case::on_team(1, name("works_on_every_kind_of_buffer"), move |cx, team| on_every_buffer(cx, &team, collective)),
-            Case::on_team(3, name("takes_any_length_and_alignment"), move |cx, team| any_length(cx, &team, collective)),
-            Case::on_team(4, name("outgrows_its_scratch_memory"), move |cx, team| past_scratch(cx, &team, collective))
-                .ranks_within(2..=3),
+            Case::on_team(1, name("works_on_every_kind_of_buffer"), move |cx, team| {
+                on_every_buffer(cx, &team, collective)
+            }),
+            Case::on_team(3, name("takes_any_length_and_alignment"), move |cx, team| {
+                any_length(cx, &team, collective)
+            }),
+            Case::on_team(4, name("outgrows_its_scratch_memory"), move |cx, team| {
+                past_scratch(cx, &team, collective)
+            })
+            .ranks_within(2..=3),
         ]);
     }
     // Eleven are more than the kernels take in one group.
     for ranks in [1, 3, 5, 11] {
-        cases.push(Case::on_team(5, format!("a_team_of_{ranks}_has_every_collective"), every_collective).ranks(ranks));
+        cases.push(
+            Case::on_team(5, format!("a_team_of_{ranks}_has_every_collective"), every_collective)
+                .ranks(ranks),
+        );
     }
     let without_spinning = [
         Case::on_team(6, "without_spinning_there_is_every_collective", every_collective),
         Case::on_team(6, "without_spinning_messages_arrive", messages_of_any_length_arrive),
         Case::on_team(6, "without_spinning_graphs_replay", a_graph_is_replayed_between_eager_calls),
     ];
-    cases.extend(without_spinning.map(|case| case.ranks_within(2..=3).team_options(|team| team.stream_waits(true))));
+    cases.extend(
+        without_spinning.map(|case| case.ranks_within(2..=3).team_options(|team| team.stream_waits(true))),
+    );
     cases
 }
 
@@ -70,7 +81,15 @@ fn any_length(cx: &Context, team: &Team, collective: Collective) -> Verdict {
             let (input, output) = PLACEMENTS[rng.usize(..PLACEMENTS.len())];
             let skew = [(); 2].map(|()| if rng.bool() { 0 } else { rng.usize(..16) });
             let root = rng.usize(..team.size());
-            rig.run(Trial { algorithm, data_type, input, output, skew, root, ..Trial::new(collective, count) })?;
+            rig.run(Trial {
+                algorithm,
+                data_type,
+                input,
+                output,
+                skew,
+                root,
+                ..Trial::new(collective, count)
+            })?;
         }
     }
     Ok(())
@@ -78,7 +97,8 @@ fn any_length(cx: &Context, team: &Team, collective: Collective) -> Verdict {
 
 /// Several rounds through scratch memory, and several tiles for each block.
 fn past_scratch(cx: &Context, team: &Team, collective: Collective) -> Verdict {
-    let is_divided = !matches!(collective, Collective::AllReduce | Collective::Reduce | Collective::Broadcast);
+    let is_divided =
+        !matches!(collective, Collective::AllReduce | Collective::Reduce | Collective::Broadcast);
     let count = cx.scale(9_003, 300_003) / if is_divided { team.size() } else { 1 };
     let options = CommunicatorOptions::new().scratch_bytes(LEAST_SCRATCH).max_blocks(2);
     let mut rig = Rig::new(cx, team, options, 8 * count)?;
@@ -96,7 +116,15 @@ fn every_collective(cx: &Context, team: Team) -> Verdict {
         rig.run(trial)?;
         rig.run(Trial { algorithm: Algorithm::TwoShot, count: 200, ..trial })?;
         let (data_type, reduce, output) = (DataType::I32, Reduce::Max, Memory::Ordinary);
-        rig.run(Trial { algorithm: Algorithm::OneShot, input: None, output, data_type, reduce, count: 5, ..trial })?;
+        rig.run(Trial {
+            algorithm: Algorithm::OneShot,
+            input: None,
+            output,
+            data_type,
+            reduce,
+            count: 5,
+            ..trial
+        })?;
     }
     rig.comm.barrier(&rig.stream)?;
     super::pairs::uneven_exchange(cx, &rig.comm, &rig.stream, 0, 1100)
@@ -197,7 +225,8 @@ fn pinned_and_uncached_and_foreign_buffers_work(cx: &Context, team: Team) -> Ver
             comm.all_reduce_in_place(&stream, &mut buffer, Reduce::Sum)?;
             expect_same(&stream.download(&buffer)?, &sum)?;
 
-            let graph = stream.capture(|stream| comm.all_reduce_in_place(stream, &mut buffer, Reduce::Sum))?;
+            let graph =
+                stream.capture(|stream| comm.all_reduce_in_place(stream, &mut buffer, Reduce::Sum))?;
             stream.copy(&mut buffer, &stream.upload(&own)?)?;
             stream.replay(&graph)?;
             expect_same(&stream.download(&buffer)?, &sum)?;

@@ -112,7 +112,8 @@ impl<'a> Rig<'a> {
 
     pub fn run(&mut self, trial: Trial) -> Verdict {
         let expected = self.prepare(trial)?;
-        self.enqueue(&self.stream.clone(), trial).map_err(|error| Stop::from(error).within(format_args!("{trial:?}")))?;
+        self.enqueue(&self.stream.clone(), trial)
+            .map_err(|error| Stop::from(error).within(format_args!("{trial:?}")))?;
         self.check(trial, expected)
     }
 
@@ -125,7 +126,8 @@ impl<'a> Rig<'a> {
             .map(|_| reference::input(&mut rng, trial.data_type, trial.values, trial.count * input_pieces))
             .collect();
         let (input_range, output_range) = self.ranges(trial);
-        let own_piece = |pieces: usize| GUARD + if output_range.len() > pieces * piece { rank * piece } else { 0 };
+        let own_piece =
+            |pieces: usize| GUARD + if output_range.len() > pieces * piece { rank * piece } else { 0 };
 
         let mut image = vec![POISON; output_range.len() + 2 * GUARD];
         match trial.input {
@@ -134,7 +136,8 @@ impl<'a> Rig<'a> {
         }
         self.stream.write(&mut self.outputs.part(trial.output, guarded(&output_range))?, &image)?;
 
-        let for_here: Vec<_> = inputs.iter().map(|input| &input[rank % input_pieces * piece..][..piece]).collect();
+        let for_here: Vec<_> =
+            inputs.iter().map(|input| &input[rank % input_pieces * piece..][..piece]).collect();
         let result = match trial.collective {
             Collective::Reduce if rank != trial.root => Vec::new(),
             Collective::Broadcast => inputs[trial.root].clone(),
@@ -147,7 +150,8 @@ impl<'a> Rig<'a> {
 
     pub fn enqueue(&mut self, stream: &Stream, trial: Trial) -> Result<()> {
         let (input_range, output_range) = self.ranges(trial);
-        let (comm, how, root) = (self.comm.using(trial.algorithm)?, trial.reduce.on(trial.data_type), trial.root);
+        let (comm, how, root) =
+            (self.comm.using(trial.algorithm)?, trial.reduce.on(trial.data_type), trial.root);
         let output = &mut self.outputs.part(trial.output, output_range)?;
         let input = trial.input.map(|memory| self.inputs.part(memory, input_range)).transpose()?;
         match (trial.collective, &input) {
