@@ -1,5 +1,34 @@
 //! A simulated multi-GPU machine that finds races and deadlocks.
+//!
+//! [`Mock`] describes the machine and runs programs on it. Work is queued and runs later, in an order drawn
+//! from a seed, and kernels run by interpreting their PTX. A bug fails the run with a [`Report`] and the seed
+//! that replays it.
 
+mod backend;
+mod faults;
+mod findings;
+mod machine;
+mod matmul;
+mod memory;
 mod race;
+mod runner;
+mod settings;
+mod stand_in;
+mod trace;
+mod work;
 
+pub use backend::MockBackend;
+pub use faults::{Call, Fault};
+pub use findings::{
+    Culprit, Deadlock, DeadlockCause, Finding, KernelFault, MemoryError, MemoryErrorKind, Report, Waiter,
+};
 pub use race::{Access, AccessKind, AgentKind, Cause, KernelThread, Race};
+pub use runner::Run;
+pub use settings::{Checks, Mock};
+pub use stand_in::KernelCall;
+pub use trace::{Operation, OperationKind};
+
+/// Which kernels of a PTX text the mock can run: see [`Module::survey`](symgpu_ptx::Module::survey).
+pub mod ptx {
+    pub use symgpu_ptx::{Error, ErrorKind, Module};
+}

@@ -1,0 +1,171 @@
+//! Segments, in this process or in memory that other processes can map.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use symgpu_hal::raw::{Address, Exported, Heaps, Ordinal, RawSegment, Sharing};
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use super::{MockBackend, unknown};
+use crate::faults::Call;
+use crate::machine::Locked;
+use crate::memory::{Backing, GRANULARITY, Kind, Pages, Target, inode};
+
+/// Begins the bytes of an export, and gives the version of their format.
+const SEGMENT_TAG: [u8; 8] = *b"mockseg1";
+
+pub(super) fn require_granular(bytes: usize) -> Result<()> {
+    if bytes == 0 || !bytes.is_multiple_of(GRANULARITY) {
+        return Err(Error::invalid(format!(
+            "{bytes} bytes are not a multiple of the granularity, {GRANULARITY}"
+        )));
+    }
+    Ok(())
+}
+
+fn duplicate(file: BorrowedFd<'_>) -> Result<OwnedFd> {
+    file.try_clone_to_owned()
+        .map_err(|error| Error::new(ErrorKind::System, format!("cannot copy a descriptor: {error}")))
+}
+
+pub(super) fn export(tag: [u8; 8], fields: [usize; 2], file: Option<BorrowedFd<'_>>) -> Result<Exported> {
+    let file = file.ok_or_else(|| Error::invalid("it was not created for sharing with other processes"))?;
+    let bytes = [tag, (fields[0] as u64).to_le_bytes(), (fields[1] as u64).to_le_bytes()].concat();
+    Ok(Exported { bytes, descriptor: Some(duplicate(file)?) })
+}
+
+pub(super) fn import(tag: [u8; 8], exported: &Exported) -> Result<([usize; 2], OwnedFd)> {
+    match (exported.bytes.as_chunks::<8>(), &exported.descriptor) {
+        (([found, first, second], []), Some(file)) if *found == tag => {
+            Ok(([first, second].map(|field| u64::from_le_bytes(*field) as usize), duplicate(file.as_fd())?))
+        }
+        _ => Err(Error::invalid("this was not exported by the same version of the mock")),
+    }
+}
+
+impl Locked<'_> {
+    /// Makes a handle, which counts as a user.
+    pub(super) fn add_shareable(&mut self, target: Target) -> u64 {
+        self.world.retain(target);
+        let id = self.world.memory.new_id();
+        self.objects.shareables.insert(id, target);
+        id
+    }
+
+    pub(super) fn release_shareable(&mut self, id: u64, what: &str) -> Result<()> {
+        let target = self.objects.shareables.remove(&id).ok_or_else(|| unknown(what))?;
+        self.world.release(target);
+        Ok(())
+    }
+
+    /// The backing of a segment that has `bytes` bytes.
+    pub(super) fn segment(&self, segment: RawSegment, bytes: Option<usize>) -> Result<(u64, &Backing)> {
+        let Some(&Target::Backing(id)) = self.objects.shareables.get(&segment.id) else {
+            return Err(unknown("segment"));
+        };
+        let backing = &self.world.memory.backings[&id];
+        match bytes.filter(|bytes| *bytes != backing.pages.len()) {
+            Some(bytes) => {
+                Err(Error::invalid(format!("the segment has {} bytes, not {bytes}", backing.pages.len())))
+            }
+            None => Ok((id, backing)),
+        }
+    }
+
+    pub(super) fn map_shareable(&mut self, target: Target, bytes: usize, device: Ordinal) -> Result<Address> {
+        self.world.usable(device)?;
+        let address = self.world.reserve(bytes)?;
+        self.world.map(address, bytes, target, Some(device));
+        Ok(address)
+    }
+
+    pub(super) fn unmap_shareable(&mut self, id: u64, device: Ordinal, address: Address) -> Result<()> {
+        let mapped = self.world.memory.mappings.get(&address).map(|mapping| &mapping.target);
+        if mapped.is_none() || mapped != self.objects.shareables.get(&id) {
+            return Err(unknown("mapping"));
+        }
+        self.wait_as_a_free(device);
+        self.world.unmap(address);
+        Ok(())
+    }
+}
+
+// SAFETY: all mappings of a segment lead to one backing, and across processes to one file.
+unsafe impl Heaps for MockBackend {
+    fn segment_granularity(&self, _: Ordinal) -> Result<usize> {
+        Ok(GRANULARITY)
+    }
+
+    fn create_segment(&self, device: Ordinal, bytes: usize, sharing: Sharing) -> Result<RawSegment> {
+        let mut locked = self.machine.call(Call::CreateSegment)?;
+        require_granular(bytes)?;
+        locked.world.require_memory(device, bytes)?;
+        let pages = match sharing {
+            Sharing::Process => Pages::private(bytes)?,
+            _ => Pages::visible(bytes, true)?.poisoned(),
+        };
+        let name = match locked.caller.rank {
+            Some(rank) => format!("a heap segment of rank {rank}"),
+            None => format!("a heap segment on device {device}"),
+        };
+        // What other processes write cannot be seen here.
+        let written = !pages.is_private();
+        let id = locked.world.add_backing(
+            Backing { charged: true, ..Backing::new(pages, Kind::Segment, device, name) },
+            written,
+        );
+        Ok(RawSegment { device, id: locked.add_shareable(Target::Backing(id)) })
+    }
+
+    unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {
+        let mut locked = self.machine.call(Call::MapSegment)?;
+        let (id, &Backing { device: home, .. }) = locked.segment(segment, Some(bytes))?;
+        if home != device && !self.machine.settings.peer_access {
+            return Err(Error::unsupported(format!("device {device} has no peer access to device {home}")));
+        }
+        locked.map_shareable(Target::Backing(id), bytes, device)
+    }
+
+    unsafe fn unmap_segment(
+        &self,
+        segment: RawSegment,
+        _: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        self.machine.lock().unmap_shareable(segment.id, device, address)
+    }
+
+    unsafe fn release_segment(&self, segment: RawSegment) -> Result<()> {
+        self.machine.lock().release_shareable(segment.id, "segment")
+    }
+
+    unsafe fn export_segment(&self, segment: RawSegment) -> Result<Exported> {
+        let locked = self.machine.call(Call::ExportSegment)?;
+        let (_, backing) = locked.segment(segment, None)?;
+        export(SEGMENT_TAG, [backing.device, backing.pages.len()], backing.pages.file())
+    }
+
+    unsafe fn import_segment(
+        &self,
+        device: Ordinal,
+        bytes: usize,
+        exported: &Exported,
+    ) -> Result<RawSegment> {
+        let mut locked = self.machine.call(Call::ImportSegment)?;
+        locked.world.usable(device)?;
+        let ([home, len], file) = import(SEGMENT_TAG, exported)?;
+        if len != bytes {
+            return Err(Error::invalid(format!("the exported segment has {len} bytes, not {bytes}")));
+        }
+        let id = match inode(&file).and_then(|file| locked.world.memory.imported(file)) {
+            Some(id) => id,
+            None => {
+                let name = format!("another process's heap segment on device {home}");
+                locked
+                    .world
+                    .add_backing(Backing::new(Pages::open(file, len)?, Kind::Segment, home, name), true)
+            }
+        };
+        Ok(RawSegment { device, id: locked.add_shareable(Target::Backing(id)) })
+    }
+}

@@ -1,0 +1,80 @@
+//! What work competes for on one device.
+
+use symgpu_hal::Error;
+use symgpu_hal::raw::DeviceInfo;
+
+/// What one resident block takes from its multiprocessor.
+#[derive(Clone, Copy)]
+pub(crate) struct Footprint {
+    pub threads: u32,
+    pub shared_bytes: usize,
+}
+
+/// What is left of one multiprocessor.
+#[derive(Clone, Copy)]
+struct Room {
+    blocks: u32,
+    warps: u32,
+    shared_bytes: usize,
+}
+
+impl Footprint {
+    fn warps(self) -> u32 {
+        self.threads.div_ceil(32).max(1)
+    }
+}
+
+impl Room {
+    fn holds(&self, block: Footprint) -> u32 {
+        let by_memory = self.shared_bytes.checked_div(block.shared_bytes).unwrap_or(usize::MAX);
+        (self.blocks.min(self.warps / block.warps()) as usize).min(by_memory) as u32
+    }
+}
+
+pub(crate) struct Device {
+    pub info: DeviceInfo,
+    pub used_memory: u64,
+    pub lost: Option<Error>,
+    empty: Room,
+    multiprocessors: Vec<Room>,
+}
+
+impl Device {
+    pub fn new(info: DeviceInfo, blocks: u32) -> Self {
+        let warps = info.max_threads_per_multiprocessor / 32;
+        let empty = Room { blocks, warps, shared_bytes: info.max_shared_memory_per_block };
+        Self {
+            multiprocessors: vec![empty; info.multiprocessors as usize],
+            info,
+            used_memory: 0,
+            lost: None,
+            empty,
+        }
+    }
+
+    pub fn blocks_per_multiprocessor(&self, block: Footprint) -> u32 {
+        self.empty.holds(block)
+    }
+
+    /// How many more such blocks fit now.
+    pub fn room_for(&self, block: Footprint) -> u64 {
+        self.multiprocessors.iter().map(|room| u64::from(room.holds(block))).sum()
+    }
+
+    /// Places a block on the emptiest multiprocessor that has room.
+    pub fn occupy(&mut self, block: Footprint) -> Option<usize> {
+        let fitting = self.multiprocessors.iter_mut().enumerate().filter(|(_, room)| room.holds(block) > 0);
+        let (index, room) = fitting.max_by_key(|(_, room)| room.warps)?;
+        room.blocks -= 1;
+        room.warps -= block.warps();
+        room.shared_bytes -= block.shared_bytes;
+        Some(index)
+    }
+
+    pub fn vacate(&mut self, multiprocessor: usize, block: Footprint) {
+        let room = &mut self.multiprocessors[multiprocessor];
+        room.blocks += 1;
+        room.warps += block.warps();
+        room.shared_bytes += block.shared_bytes;
+    }
+}

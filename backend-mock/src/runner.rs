@@ -1,0 +1,256 @@
+//! Running a program on the mock: under the scheduler, or free.
+
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use symgpu_hal::{Error, ErrorKind, Platform, Result};
+
+use crate::faults::Killed;
+use crate::machine::{Panic, State};
+use crate::trace::Trace;
+use crate::work::panic_text;
+use crate::{Finding, Mock, MockBackend, Operation, Report};
+
+/// One schedule that has run: how it ended, and what happened in it.
+#[must_use]
+pub struct Run<T> {
+    seed: u64,
+    ending: Result<Result<T>, Panic>,
+    findings: Vec<Finding>,
+    trace: Trace,
+    printed: String,
+    elapsed: u64,
+    faults_fired: usize,
+    thread_instructions: u64,
+}
+
+impl<T> Run<T> {
+    /// The seed that replays it.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The bugs that were found, in order.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// The calls of the safe API and the work of the streams, in the order in which they started.
+    pub fn log(&self) -> &[Operation] {
+        &self.trace.log
+    }
+
+    /// The log in Chrome's trace format, which Perfetto opens: a track for each thread and stream of each
+    /// rank, and arrows for signals and events.
+    pub fn timeline(&self) -> String {
+        self.trace.timeline(self.elapsed)
+    }
+
+    /// What its kernels printed.
+    pub fn printed(&self) -> &str {
+        &self.printed
+    }
+
+    /// The simulated time at its end.
+    pub fn elapsed(&self) -> Duration {
+        Duration::from_nanos(self.elapsed)
+    }
+
+    /// How often an injected fault struck.
+    pub fn faults_fired(&self) -> usize {
+        self.faults_fired
+    }
+
+    /// The instructions that its kernels executed, counted once for each thread.
+    pub fn thread_instructions(&self) -> u64 {
+        self.thread_instructions
+    }
+
+    /// What [`Mock::run`] would have returned. A panic of the program is resumed here.
+    pub fn into_result(self) -> Result<T> {
+        self.conclude()?.map_err(Error::from)
+    }
+
+    /// Findings come first: the program's own error or panic most likely follows from them.
+    fn conclude(self) -> Result<Result<T, Report>> {
+        let Self { seed, ending, findings, .. } = self;
+        if !findings.is_empty() {
+            let aftermath = match ending {
+                // Such an error only repeats the finding.
+                Ok(Err(error)) if error.kind() == ErrorKind::DeviceLost => None,
+                Ok(result) => result.err().map(|error| error.to_string()),
+                Err(panic) => Some(panic_text(&*panic)),
+            };
+            let ended_by_mock =
+                matches!(findings.last(), Some(Finding::Deadlock(_) | Finding::BlockedOutside(_)));
+            return Ok(Err(Report { seed, findings, aftermath: aftermath.filter(|_| !ended_by_mock) }));
+        }
+        let replay = format!("replay this schedule with SYMGPU_SEED={seed}");
+        match ending {
+            Ok(Ok(value)) => Ok(Ok(value)),
+            Ok(Err(error)) => {
+                eprintln!("the program failed on the mock; {replay}");
+                Err(error)
+            }
+            Err(panic) => {
+                eprintln!("the program panicked on the mock; {replay}");
+                resume_unwind(panic)
+            }
+        }
+    }
+}
+
+impl<T> std::fmt::Debug for Run<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Run")
+            .field("seed", &self.seed)
+            .field("findings", &self.findings)
+            .finish_non_exhaustive()
+    }
+}
+
+fn seed_from_environment() -> Result<Option<u64>> {
+    let Some(text) = std::env::var_os("SYMGPU_SEED").filter(|text| !text.is_empty()) else { return Ok(None) };
+    let seed = text.to_str().and_then(|text| text.trim().parse().ok());
+    seed.map(Some).ok_or_else(|| Error::invalid(format!("SYMGPU_SEED must be a whole number, not {text:?}")))
+}
+
+impl State {
+    /// Adds the findings that only the end of a run can show.
+    fn sum_up<T>(&mut self, ending: &Result<Result<T>, Panic>) {
+        self.world.report_unwritten();
+        if !self.world.findings.is_empty() {
+            return;
+        }
+        match ending {
+            Ok(Err(error)) if error.kind() == ErrorKind::Timeout => {
+                self.world.findings.extend(self.stall.latest.take().map(Finding::Deadlock));
+            }
+            Ok(Ok(_)) if self.world.checks.leaks => {
+                let mut leaks = self.live_resources();
+                leaks.extend(self.tasks.alive().map(|task| format!("the {}", task.name)));
+                self.world.findings.extend((!leaks.is_empty()).then_some(Finding::Leak(leaks)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Mock {
+    /// A machine that runs free: on the real clock, for the program's own threads or processes.
+    pub fn platform(&self) -> Result<Platform> {
+        Ok(Platform::new(self.backend()?))
+    }
+
+    /// As [`platform`](Self::platform), for code that calls or wraps the raw traits.
+    pub fn backend(&self) -> Result<Arc<MockBackend>> {
+        let seed = self.first_seed().map_err(|error| error.during("Mock::backend"))?;
+        MockBackend::free_running(self, seed).map(Arc::new)
+    }
+
+    /// As [`explore`](Self::explore), for a program that is given the platform and makes its own teams.
+    pub fn explore_platform(
+        &self,
+        schedules: u64,
+        program: impl Fn(&Platform) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.find_platform(schedules, program)?.map_or(Ok(()), |report| Err(report.into()))
+    }
+
+    /// As [`find`](Self::find), for a program that is given the platform.
+    pub fn find_platform(
+        &self,
+        schedules: u64,
+        program: impl Fn(&Platform) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Option<Report>> {
+        if schedules == 0 {
+            return Err(Error::invalid("exploring no schedule would test nothing").during("Mock::explore"));
+        }
+        let first = self.first_seed().map_err(|error| error.during("Mock::explore"))?;
+        let schedules = if seed_from_environment()?.is_some() { 1 } else { schedules };
+        let program = Arc::new(program);
+        for seed in (0..schedules).map(|index| first.wrapping_add(index)) {
+            let program = program.clone();
+            if let Err(report) = self.execute(seed, false, move |platform| program(platform))?.conclude()? {
+                return Ok(Some(report));
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`run`](Self::run), for a program that is given the platform.
+    pub fn run_platform<T: Send + 'static>(
+        &self,
+        program: impl FnOnce(&Platform) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let seed = self.first_seed().map_err(|error| error.during("Mock::run"))?;
+        self.execute(seed, false, program)?.into_result()
+    }
+
+    /// As [`record`](Self::record), for a program that is given the platform.
+    pub fn record_platform<T: Send + 'static>(
+        &self,
+        program: impl FnOnce(&Platform) -> Result<T> + Send + 'static,
+    ) -> Result<Run<T>> {
+        let seed = self.first_seed().map_err(|error| error.during("Mock::record"))?;
+        self.execute(seed, true, program)
+    }
+
+    fn first_seed(&self) -> Result<u64> {
+        self.validate()?;
+        Ok(seed_from_environment()?.unwrap_or(self.seed))
+    }
+
+    fn execute<T: Send + 'static>(
+        &self,
+        seed: u64,
+        logged: bool,
+        program: impl FnOnce(&Platform) -> Result<T> + Send + 'static,
+    ) -> Result<Run<T>> {
+        let backend = Arc::new(MockBackend::simulated(self, seed));
+        let machine = backend.machine.clone();
+        machine.observe().world.trace = logged.then(Trace::default);
+        let returned = Arc::new(Mutex::new(None));
+        let slot = returned.clone();
+        let main = move || {
+            let result = program(&Platform::new(backend));
+            *slot.lock() = Some(result);
+        };
+        machine.spawn_task(None, Box::new(main))?;
+        machine.supervise();
+
+        let returned = returned.lock().take();
+        let mut state = machine.observe();
+        let ending = match (state.tasks.panic.take(), returned) {
+            (Some(panic), _) if !panic.is::<Killed>() => Err(panic),
+            (_, Some(result)) => Ok(result),
+            _ if state.faults.fired > 0 && !state.stall.given_up => Ok(Err(Error::new(
+                ErrorKind::PeerLost,
+                "the program did not outlive the rank that was killed",
+            ))),
+            _ => Ok(Err(Error::new(
+                ErrorKind::Timeout,
+                "the program waits, with no deadline, for what never comes",
+            ))),
+        };
+        state.sum_up(&ending);
+        let overflowed = state.world.checker.as_ref().is_some_and(|checker| checker.overflowed());
+        if overflowed && state.world.findings.is_empty() {
+            let cause =
+                "the run outgrew the race checker's history; test a smaller size, or turn the check off";
+            return Err(Error::new(ErrorKind::LimitExceeded, cause).during("Mock::run"));
+        }
+        Ok(Run {
+            seed,
+            ending,
+            findings: std::mem::take(&mut state.world.findings),
+            trace: state.world.trace.take().unwrap_or_default(),
+            printed: std::mem::take(&mut state.world.printed),
+            elapsed: state.world.now(),
+            faults_fired: state.faults.fired,
+            thread_instructions: state.world.thread_instructions,
+        })
+    }
+}

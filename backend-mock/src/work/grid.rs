@@ -1,0 +1,367 @@
+//! A running kernel: its resident blocks, and which warp goes next.
+
+use std::sync::Arc;
+
+use symgpu_ptx::{Block, Fault, FaultKind, Lanes, Launch, Module, Progress, WarpState};
+
+use super::hook::WarpHook;
+use super::{Context, Lane, Obstacle, Outcome, Step};
+use crate::findings::{DeadlockCause, Finding, KernelFault, MemoryErrorKind};
+use crate::machine::{Footprint, World};
+use crate::memory::Violation;
+use crate::race::BlockId;
+
+/// A block that sleeps this often and gets nowhere is taken to be polling.
+const MAX_IDLE_SLEEPS: u32 = 20_000;
+const ROUNDS_AT_A_TIME: u32 = 64;
+const MAX_BUDGET: u64 = 1 << 14;
+
+/// How hard to push parked warps round their loops. A loop may be bounded, or look at the clock or at an abort
+/// word only now and then, so a warp that is parked need not be stuck.
+///
+/// Except in [`All`](Self::All), one warp stands for all that are parked at its line, until it gets somewhere.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Push {
+    /// Only warps that wait for nothing but the clock.
+    Timers,
+    /// Until the warp has looked at the clock.
+    Light,
+    /// As `Light`, every warp.
+    All,
+    /// Many rounds, whatever the warp looks at.
+    Deep,
+}
+
+impl Push {
+    fn rounds(self) -> u32 {
+        match self {
+            Self::Timers => 2,
+            Self::Light | Self::All => 2048,
+            Self::Deep => 1 << 15,
+        }
+    }
+}
+
+/// A warp, by its block's place in [`Grid::blocks`].
+type WarpId = (usize, usize);
+
+pub(crate) struct Grid {
+    module: Arc<Module>,
+    launch: Launch,
+    pub(super) next_block: u64,
+    blocks: Vec<Option<Resident>>,
+    vacancies: Vec<usize>,
+    ready: Vec<WarpId>,
+    /// With the machine's count of writes when each parked.
+    parked: Vec<(WarpId, u64)>,
+    /// With the time at which each wakes.
+    sleeping: Vec<(WarpId, u64)>,
+    instructions: u64,
+}
+
+struct Resident {
+    block: Block,
+    multiprocessor: usize,
+    checked: Option<BlockId>,
+    /// Which warps are in `ready`.
+    listed: u32,
+    idle_sleeps: u32,
+}
+
+pub(super) fn footprint(launch: &Launch) -> Footprint {
+    Footprint { threads: launch.threads_per_block(), shared_bytes: launch.shared_bytes() }
+}
+
+impl Grid {
+    pub(super) fn new(module: Arc<Module>, launch: Launch) -> Self {
+        Self {
+            module,
+            launch,
+            next_block: 0,
+            blocks: Vec::new(),
+            vacancies: Vec::new(),
+            ready: Vec::new(),
+            parked: Vec::new(),
+            sleeping: Vec::new(),
+            instructions: 0,
+        }
+    }
+
+    /// When its next sleeping warp wakes.
+    pub fn next_wake(&self) -> Option<u64> {
+        self.sleeping.iter().map(|(_, time)| *time).min()
+    }
+
+    pub fn spins(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    pub fn spins_on_clock(&self) -> bool {
+        self.parked.iter().any(|(warp, _)| self.waits_for_time(*warp))
+    }
+
+    fn block(&self, warp: WarpId) -> Option<&Block> {
+        self.blocks[warp.0].as_ref().map(|resident| &resident.block)
+    }
+
+    fn waits_for_time(&self, warp: WarpId) -> bool {
+        self.block(warp).is_some_and(|block| {
+            block.watches(warp.1).is_empty() && block.state(warp.1) == WarpState::Parked { reads_clock: true }
+        })
+    }
+
+    fn has_more_blocks(&self) -> bool {
+        self.next_block < self.launch.block_count()
+    }
+
+    fn is_finished(&self) -> bool {
+        self.vacancies.len() == self.blocks.len() && !self.has_more_blocks()
+    }
+
+    /// Starts blocks, in order as a card does, while there is room.
+    fn admit(&mut self, world: &mut World, lane: &Lane) {
+        while self.has_more_blocks()
+            && let footprint = footprint(&self.launch)
+            && let Some(multiprocessor) = world.devices[lane.device].occupy(footprint)
+        {
+            let block = self.launch.block(self.next_block);
+            let checked = world.checker.as_mut().zip(lane.agent).and_then(|(checker, agent)| {
+                checker.begin_block(agent, self.next_block, footprint.threads, footprint.shared_bytes as u64)
+            });
+            let place = self.vacancies.pop().unwrap_or_else(|| {
+                self.blocks.push(None);
+                self.blocks.len() - 1
+            });
+            self.ready.extend((0..block.warp_count()).map(|warp| (place, warp)));
+            let listed = u32::MAX >> (32 - block.warp_count());
+            self.blocks[place] = Some(Resident { block, multiprocessor, checked, listed, idle_sleeps: 0 });
+            self.next_block += 1;
+        }
+    }
+
+    fn evict(&mut self, place: usize, world: &mut World, lane: &Lane) {
+        let Some(resident) = self.blocks[place].take() else { return };
+        world.devices[lane.device].vacate(resident.multiprocessor, footprint(&self.launch));
+        if let (Some(checker), Some(block)) = (&mut world.checker, resident.checked) {
+            checker.end_block(block);
+        }
+        self.vacancies.push(place);
+        if resident.listed != 0 {
+            self.ready.retain(|warp| warp.0 != place);
+        }
+        self.parked.retain(|(warp, _)| warp.0 != place);
+        self.sleeping.retain(|(warp, _)| warp.0 != place);
+    }
+
+    pub(super) fn end(&mut self, world: &mut World, lane: &Lane) {
+        (0..self.blocks.len()).for_each(|place| self.evict(place, world, lane));
+        if let (Some(checker), Some(agent)) = (&mut world.checker, lane.agent) {
+            checker.end_kernel(agent);
+        }
+        world.unmap(self.launch.config().grid_workspace);
+    }
+
+    fn list(&mut self, warp: WarpId) {
+        if let Some(resident) =
+            self.blocks[warp.0].as_mut().filter(|resident| resident.listed >> warp.1 & 1 == 0)
+        {
+            resident.listed |= 1 << warp.1;
+            self.ready.push(warp);
+        }
+    }
+
+    pub(super) fn step(&mut self, context: &mut Context<'_>) -> Outcome {
+        if self.ready.is_empty() {
+            self.admit(context.world, context.lane);
+        }
+        if !self.ready.is_empty() {
+            let world = &mut *context.world;
+            let warp = self.ready.swap_remove(world.rng.usize(..self.ready.len()));
+            // Short turns find more interleavings; a long kernel earns longer ones.
+            let budget = (world.rng.u64(1..=world.style.turn) + self.instructions / 256).min(MAX_BUDGET);
+            self.turn(warp, budget as u32, &[], context)?;
+            self.file(warp, context.world, context.lane);
+        }
+        Ok(match self.ready.is_empty() {
+            true if self.is_finished() => Step::Done,
+            true => Step::Blocked,
+            false => Step::Going,
+        })
+    }
+
+    /// Runs a warp that is on no list. Also says whether it read the clock.
+    fn turn(
+        &mut self,
+        warp: WarpId,
+        budget: u32,
+        stale: &[u64],
+        context: &mut Context<'_>,
+    ) -> Outcome<Option<(Progress, bool)>> {
+        let Some(resident) = &mut self.blocks[warp.0] else { return Ok(None) };
+        resident.listed &= !(1 << warp.1);
+        let mut hook =
+            WarpHook { context, block: resident.checked, stale, violation: None, read_clock: false };
+        let result = resident.block.run(warp.1, budget, &mut hook);
+        let WarpHook { violation, read_clock, .. } = hook;
+        let progress =
+            result.map_err(|fault| explain(&fault, violation, &self.module, &self.launch, context))?;
+        context.world.spend(progress.instructions);
+        context.world.effort += progress.instructions;
+        context.world.thread_instructions += progress.thread_instructions;
+        if progress.advanced {
+            context.world.progress += 1;
+            resident.idle_sleeps = 0;
+            self.instructions += progress.instructions;
+        }
+        if progress.woke_others {
+            let block = &resident.block;
+            let woken = (0..block.warp_count())
+                .filter(|&other| other != warp.1 && block.state(other) == WarpState::Ready);
+            let woken = woken.fold(0u32, |mask, other| mask | 1 << other) & !resident.listed;
+            let stays = |(other, _): &(WarpId, u64)| other.0 != warp.0 || woken >> other.1 & 1 == 0;
+            self.parked.retain(stays);
+            self.sleeping.retain(stays);
+            Lanes(woken).for_each(|other| self.list((warp.0, other)));
+        }
+        Ok(Some((progress, read_clock)))
+    }
+
+    /// Puts a warp on the list that its state calls for.
+    fn file(&mut self, warp: WarpId, world: &mut World, lane: &Lane) {
+        let Some(resident) = &mut self.blocks[warp.0] else { return };
+        match resident.block.state(warp.1) {
+            WarpState::Ready => self.list(warp),
+            WarpState::Sleeping { nanoseconds } if resident.idle_sleeps < MAX_IDLE_SLEEPS => {
+                resident.idle_sleeps += 1;
+                self.sleeping.push((warp, world.now() + u64::from(nanoseconds)));
+            }
+            WarpState::Sleeping { .. } | WarpState::Parked { .. } => self.parked.push((warp, world.writes)),
+            WarpState::Exited if resident.block.is_finished() => {
+                self.evict(warp.0, world, lane);
+                self.admit(world, lane);
+            }
+            WarpState::Exited | WarpState::AtBarrier => {}
+        }
+    }
+
+    /// Wakes the warps whose memory has changed or whose sleep is over, and says whether a step is worthwhile.
+    pub(super) fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+        let (now, blocks) = (world.now(), &self.blocks);
+        let changed = |((place, warp), writes): &mut (WarpId, u64)| {
+            let watches = blocks[*place].as_ref().map_or(&[][..], |resident| resident.block.watches(*warp));
+            world.poll_cost += 1 + watches.len() as u64;
+            world.memory.differs(watches, world.writes != *writes)
+        };
+        let mut woken: Vec<_> = self.parked.extract_if(.., changed).collect();
+        woken.extend(self.sleeping.extract_if(.., |(_, time)| *time <= now));
+        woken.into_iter().for_each(|(warp, _)| self.list(warp));
+        self.admit(world, lane);
+        !self.ready.is_empty() || self.is_finished()
+    }
+
+    pub(super) fn push(&mut self, context: &mut Context<'_>, push: Push) -> Outcome<()> {
+        let mut warps: Vec<WarpId> = self.parked.iter().map(|(warp, _)| *warp).collect();
+        warps.retain(|warp| push != Push::Timers || self.waits_for_time(*warp));
+        warps.sort_unstable();
+        let mut stuck_lines = Vec::new();
+        for warp in warps {
+            let line = self.block(warp).and_then(|block| block.line(warp.1));
+            if stuck_lines.contains(&line) {
+                continue;
+            }
+            // An earlier warp may have woken it.
+            let Some(index) = self.parked.iter().position(|(parked, _)| *parked == warp) else { continue };
+            self.parked.swap_remove(index);
+            if !self.push_warp(warp, push, context)? && push != Push::All {
+                stuck_lines.push(line);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the warp got anywhere.
+    fn push_warp(&mut self, warp: WarpId, push: Push, context: &mut Context<'_>) -> Outcome<bool> {
+        let Some(block) = self.block(warp) else { return Ok(false) };
+        if context.world.memory.differs(block.watches(warp.1), false) {
+            self.list(warp);
+            return Ok(true);
+        }
+        let stale: Vec<u64> = block.watches(warp.1).iter().map(|watch| watch.address).collect();
+        let mut moved = false;
+        for _ in 0..push.rounds().div_ceil(ROUNDS_AT_A_TIME) {
+            if let Some(resident) = &mut self.blocks[warp.0] {
+                resident.block.push(warp.1, push.rounds().min(ROUNDS_AT_A_TIME));
+            }
+            let Some((progress, read_clock)) = self.turn(warp, MAX_BUDGET as u32, &stale, context)? else {
+                break;
+            };
+            moved = progress.advanced || matches!(progress.state, WarpState::AtBarrier | WarpState::Exited);
+            if moved || (read_clock && push != Push::Deep) {
+                break;
+            }
+        }
+        self.file(warp, context.world, context.lane);
+        Ok(moved)
+    }
+
+    /// What its warps wait for, one for each line.
+    pub(super) fn obstacles(&self, world: &World) -> Vec<Obstacle> {
+        let mut warps: Vec<WarpId> = self.parked.iter().map(|(warp, _)| *warp).collect();
+        if warps.is_empty() {
+            for (place, resident) in self.blocks.iter().enumerate() {
+                let count = resident.as_ref().map_or(0, |resident| resident.block.warp_count());
+                warps.extend((0..count).map(|warp| (place, warp)));
+            }
+        }
+        warps.sort_unstable();
+        let mut obstacles: Vec<Obstacle> = Vec::new();
+        for (block, warp) in warps.iter().filter_map(|&warp| Some((self.block(warp)?, warp.1))) {
+            let ptx_line = block.line(warp);
+            if ptx_line.is_none() || obstacles.iter().any(|known| known.ptx_line == ptx_line) {
+                continue;
+            }
+            let word = |watch: &symgpu_ptx::Watch| {
+                format!("{} (now {})", world.memory.describe(watch.address, watch.size as usize), watch.value)
+            };
+            let words: Vec<_> = block.watches(warp).iter().take(2).map(word).collect();
+            let what = match block.state(warp) {
+                WarpState::AtBarrier => "the rest of its block at a barrier".into(),
+                _ if words.is_empty() => "the end of a loop that polls no global memory".into(),
+                _ => format!("a change of {}", words.join(" or ")),
+            };
+            let what = format!("{what}, in warp {warp} of block {:?}", block.index());
+            obstacles.push(Obstacle { cause: DeadlockCause::Waits, what, ptx_line });
+        }
+        obstacles
+    }
+}
+
+#[cold]
+fn explain(
+    fault: &Fault,
+    violation: Option<Box<Violation>>,
+    module: &Module,
+    launch: &Launch,
+    context: &Context<'_>,
+) -> Box<Finding> {
+    let (name, line) = (launch.kernel().name(), Some(fault.line));
+    let mut place = format!("\n  in block {:?}, thread {:?}", fault.block, fault.thread);
+    if let Some(text) = module.line_text(fault.line) {
+        place += &format!(", at `{text}`");
+    }
+    if let Some(source) = module.source_location(fault.line) {
+        place += &format!(" ({}:{})", source.file, source.line);
+    }
+    let local = |kind| Violation::new(kind, fault.message.clone());
+    let mut violation = match (violation, fault.kind) {
+        (Some(violation), _) => violation,
+        (None, FaultKind::OutOfBounds) => local(MemoryErrorKind::OutOfBounds),
+        (None, FaultKind::Misaligned) => local(MemoryErrorKind::Misaligned),
+        (None, _) => {
+            let (message, culprit) = (format!("{}{place}", fault.message), context.culprit(name, line));
+            return Box::new(Finding::KernelFault(KernelFault { message, culprit }));
+        }
+    };
+    violation.message += &place;
+    context.refuse(*violation, name, line)
+}

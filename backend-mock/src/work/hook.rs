@@ -1,0 +1,230 @@
+//! The machine, as a running warp sees it.
+
+use std::sync::atomic;
+
+use smallvec::SmallVec;
+use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site, WARP_SIZE};
+
+use super::Context;
+use crate::memory::{Accessor, Place, Violation, word};
+use crate::race::{BlockId, Checker, Target};
+
+/// Lanes whose addresses lie this close together are checked as one range.
+const NEAR: u64 = 16 << 10;
+
+pub(super) struct WarpHook<'a, 'b> {
+    pub context: &'a mut Context<'b>,
+    pub block: Option<BlockId>,
+    /// Addresses that the warp has polled and that have not changed since, which the checker need not see again.
+    pub stale: &'a [u64],
+    pub violation: Option<Box<Violation>>,
+    pub read_clock: bool,
+}
+
+/// Carries out one lane's access to one place, and says whether it stored what was there.
+///
+/// # Safety
+///
+/// `host` points to `access.size` mapped and aligned bytes.
+#[inline(always)]
+unsafe fn perform(access: &Access<'_>, lane: usize, host: *mut u8, data: &mut u128, compare: bool) -> bool {
+    let size = access.size;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match &access.kind {
+            AccessKind::Load | AccessKind::MultimemLoad(_) => *data = word::load(host, size),
+            AccessKind::Store | AccessKind::MultimemStore => {
+                let same = compare && word::load(host, size) == *data & (u128::MAX >> (128 - 8 * size));
+                word::store(host, size, *data);
+                return same;
+            }
+            AccessKind::Atomic(atomic) => {
+                *data = word::update(host, size, |old| atomic.apply(lane, old)).into()
+            }
+            AccessKind::Reduce(atomic) | AccessKind::MultimemReduce(atomic) => {
+                word::update(host, size, |old| atomic.apply(lane, old));
+            }
+        }
+    }
+    false
+}
+
+/// Where the lanes of one instruction have landed. Kept only for the checker and the timeline.
+type Landings = SmallVec<[(u8, Place, bool); WARP_SIZE]>;
+
+impl WarpHook<'_, '_> {
+    fn deny(&mut self, lane: usize, violation: Box<Violation>) -> Denied {
+        Denied { lane, message: self.violation.insert(violation).message.clone() }
+    }
+
+    fn accessor(&self) -> Accessor {
+        self.context.accessor(Some(self.context.lane.device))
+    }
+
+    fn unicast(
+        &mut self,
+        access: &Access<'_>,
+        data: &mut LaneData,
+        mut landings: Option<&mut Landings>,
+    ) -> Result<(), Denied> {
+        let (accessor, size) = (self.accessor(), access.size as usize);
+        let (mut low, mut high) = (u64::MAX, 0);
+        for lane in access.site.lanes {
+            let address = access.addresses[lane];
+            low = if address < low { address } else { low };
+            high = if address > high { address } else { high };
+        }
+        let memory = &self.context.world.memory;
+        let reach = |address: u64, len: usize| {
+            memory
+                .locate(address, len, accessor)
+                .map(|(place, pages)| (place, pages.touch(place.offset, len)))
+        };
+        let span = if high - low < NEAR { reach(low, (high - low) as usize + size).ok() } else { None };
+        for lane in access.site.lanes {
+            let address = access.addresses[lane];
+            let (place, host) = match span {
+                Some((place, host)) => {
+                    let distance = (address - low) as usize;
+                    (Place { offset: place.offset + distance, ..place }, host.wrapping_add(distance))
+                }
+                None => match reach(address, size) {
+                    Ok(found) => found,
+                    Err(violation) => return Err(self.deny(lane, violation)),
+                },
+            };
+            // SAFETY: the range was located, and the interpreter checked its alignment.
+            let same = unsafe { perform(access, lane, host, &mut data[lane], landings.is_some()) };
+            if let Some(landings) = &mut landings {
+                landings.push((lane as u8, place, same));
+            }
+        }
+        Ok(())
+    }
+
+    fn multicast(
+        &mut self,
+        access: &Access<'_>,
+        data: &mut LaneData,
+        mut landings: Option<&mut Landings>,
+    ) -> Result<(), Denied> {
+        let (accessor, size, device) = (self.accessor(), access.size as usize, self.context.lane.device);
+        let mut known = (None, SmallVec::new());
+        let mut one_lane = |lane: usize| {
+            let world = &mut *self.context.world;
+            let (group, offset) = world.memory.locate_multicast(access.addresses[lane], size, device)?;
+            if known.0 != Some(group) {
+                known = (Some(group), world.memory.members(group)?);
+                // The switch promises no order of summation.
+                world.rng.shuffle(&mut known.1);
+            }
+            let mut values: SmallVec<[u128; 8]> = SmallVec::new();
+            for &member in &known.1 {
+                let (place, pages) = world.memory.locate_in(member, offset, size, accessor)?;
+                let mut value = data[lane];
+                // SAFETY: a member is as large as its group, and the interpreter checked the alignment.
+                let same = unsafe { perform(access, lane, pages.touch(offset, size), &mut value, true) };
+                values.push(value);
+                if let Some(landings) = &mut landings {
+                    landings.push((lane as u8, place, same));
+                }
+            }
+            if let AccessKind::MultimemLoad(reduction) = &access.kind {
+                data[lane] = if values.is_empty() { 0 } else { reduction.fold(&values) };
+            }
+            Ok(())
+        };
+        let refused =
+            access.site.lanes.into_iter().find_map(|lane| one_lane(lane).err().map(|why| (lane, why)));
+        refused.map_or(Ok(()), |(lane, violation)| Err(self.deny(lane, violation)))
+    }
+
+    fn report(&mut self, access: &Access<'_>, loads: bool, landings: &Landings) {
+        if self.context.logged.is_some() && access.ordering != Ordering::Weak {
+            let reads = loads || matches!(access.kind, AccessKind::Atomic(_));
+            landings.iter().for_each(|(_, place, _)| self.context.trace_signal(*place, reads, !loads));
+        }
+        if let Some((checker, block)) = self.checker() {
+            let target = |&(lane, place, same_value): &(u8, Place, bool)| {
+                Some(Target { lane, region: place.region?, offset: place.offset as u64, same_value })
+            };
+            let targets: SmallVec<[Target; WARP_SIZE]> = landings.iter().filter_map(target).collect();
+            let verdict = checker.global(block, access, &targets);
+            self.context.world.judge(verdict);
+        }
+    }
+
+    fn checker(&mut self) -> Option<(&mut Checker, BlockId)> {
+        self.context.world.checker.as_mut().zip(self.block)
+    }
+}
+
+impl Hook for WarpHook<'_, '_> {
+    fn global(&mut self, access: &Access<'_>, data: &mut LaneData) -> Result<(), Denied> {
+        let loads = matches!(access.kind, AccessKind::Load | AccessKind::MultimemLoad(_));
+        let first = access.addresses[access.site.lanes.0.trailing_zeros() as usize];
+        let repeats = loads && access.ordering != Ordering::Weak && self.stale.contains(&first);
+        let watched = !repeats && (self.context.world.checker.is_some() || self.context.logged.is_some());
+        let mut landings = Landings::new();
+        let noted = watched.then_some(&mut landings);
+        match access.kind {
+            AccessKind::MultimemLoad(_) | AccessKind::MultimemStore | AccessKind::MultimemReduce(_) => {
+                self.multicast(access, data, noted)?;
+            }
+            _ => self.unicast(access, data, noted)?,
+        }
+        self.context.world.writes += u64::from(!loads);
+        if watched {
+            self.report(access, loads, &landings);
+        }
+        Ok(())
+    }
+
+    fn clock(&mut self) -> u64 {
+        self.read_clock = true;
+        self.context.world.spend(1);
+        self.context.world.now()
+    }
+
+    fn observes_shared(&self) -> bool {
+        self.context.world.checker.is_some()
+    }
+
+    fn shared(&mut self, access: &Access<'_>) -> Result<(), Denied> {
+        if let Some((checker, block)) = self.checker() {
+            let verdict = checker.shared(block, access, Lanes(0));
+            self.context.world.judge(verdict);
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self, site: Site, ordering: Ordering, scope: Scope) {
+        // Other processes may be watching.
+        atomic::fence(atomic::Ordering::SeqCst);
+        if let Some((checker, block)) = self.checker() {
+            checker.fence(block, site, ordering, scope);
+        }
+    }
+
+    fn barrier_arrive(&mut self, site: Site, barrier: u32) {
+        if let Some((checker, block)) = self.checker() {
+            checker.barrier_arrive(block, site, barrier);
+        }
+    }
+
+    fn barrier_complete(&mut self, barrier: u32, released: &[Lanes]) {
+        if let Some((checker, block)) = self.checker() {
+            checker.barrier_complete(block, barrier, released);
+        }
+    }
+
+    fn warp_sync(&mut self, site: Site) {
+        if let Some((checker, block)) = self.checker() {
+            checker.warp_sync(block, site);
+        }
+    }
+
+    fn print(&mut self, text: &str) {
+        self.context.world.print(text);
+    }
+}

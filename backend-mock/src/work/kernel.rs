@@ -1,0 +1,115 @@
+//! A kernel launch, as a command.
+
+use std::sync::Arc;
+
+use symgpu_ptx::{Launch, Module};
+
+use super::grid::{Grid, Push, footprint};
+use super::{Context, Lane, Obstacle, Outcome, Step, Work};
+use crate::findings::{DeadlockCause, Finding, KernelFault};
+use crate::machine::World;
+use crate::trace::OperationKind;
+
+/// What to launch.
+#[derive(Clone)]
+pub(crate) struct Program {
+    pub module: Arc<Module>,
+    pub launch: Launch,
+    pub parameters: Arc<[u8]>,
+    pub cooperative: bool,
+}
+
+pub(crate) struct KernelLaunch {
+    program: Box<Program>,
+    grid: Option<Box<Grid>>,
+}
+
+impl Clone for KernelLaunch {
+    /// A launch that has not started, as a graph replays it.
+    fn clone(&self) -> Self {
+        Self { program: self.program.clone(), grid: None }
+    }
+}
+
+impl KernelLaunch {
+    pub fn new(program: Program) -> Self {
+        Self { program: Box::new(program), grid: None }
+    }
+
+    /// Its blocks, once it has started.
+    pub fn grid(&self) -> Option<&Grid> {
+        self.grid.as_deref()
+    }
+
+    pub fn push(&mut self, context: &mut Context<'_>, push: Push) -> Outcome<()> {
+        self.grid.as_mut().map_or(Ok(()), |grid| grid.push(context, push))
+    }
+
+    fn can_start(&self, world: &World, lane: &Lane) -> bool {
+        let needed = if self.program.cooperative { self.program.launch.block_count() } else { 1 };
+        world.devices[lane.device].room_for(footprint(&self.program.launch)) >= needed
+    }
+
+    fn start(&self, context: &mut Context<'_>) -> Outcome<Grid> {
+        let Program { module, launch, parameters, cooperative } = &*self.program;
+        let (name, mut launch) = (launch.kernel().name(), launch.clone());
+        if *cooperative {
+            let fail = |context: &Context<'_>, message| {
+                Box::new(Finding::KernelFault(KernelFault { message, culprit: context.culprit(name, None) }))
+            };
+            let (len, device) = (Launch::GRID_WORKSPACE_BYTES, context.lane.device);
+            let mut config = *launch.config();
+            config.grid_workspace = context
+                .world
+                .allocate_internal(device, "a grid's workspace", len, |_| vec![0; len])
+                .map_err(|error| fail(context, error.to_string()))?;
+            launch = Launch::new(launch.kernel().clone(), config, parameters)
+                .map_err(|error| fail(context, error.to_string()))?;
+        }
+        if let (Some(checker), Some(agent)) = (&mut context.world.checker, context.lane.agent) {
+            checker.begin_kernel(agent, context.origin.operation(name), launch.block_count());
+        }
+        Ok(Grid::new(module.clone(), launch))
+    }
+}
+
+impl Work for KernelLaunch {
+    fn summary(&self) -> Option<(OperationKind, &str, usize)> {
+        Some((OperationKind::Kernel, self.program.launch.kernel().name(), 0))
+    }
+
+    fn step(&mut self, context: &mut Context<'_>) -> Outcome {
+        if self.grid.is_none() && self.can_start(context.world, context.lane) {
+            self.grid = Some(Box::new(self.start(context)?));
+        }
+        let step = self.grid.as_mut().map_or(Ok(Step::Blocked), |grid| grid.step(context))?;
+        if step == Step::Done {
+            self.abandon(context.world, context.lane);
+        }
+        Ok(step)
+    }
+
+    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+        match &mut self.grid {
+            Some(grid) => grid.poll(world, lane),
+            None => self.can_start(world, lane),
+        }
+    }
+
+    fn obstacles(&self, world: &World, lane: &Lane) -> Vec<Obstacle> {
+        let total = self.program.launch.block_count();
+        let waiting = total - self.grid().map_or(0, |grid| grid.next_block);
+        let mut obstacles = self.grid().map_or(Vec::new(), |grid| grid.obstacles(world));
+        if waiting > 0 {
+            let what = format!("room on device {} for {waiting} of its {total} blocks", lane.device);
+            obstacles.push(Obstacle::new(DeadlockCause::ResidentBlocks, what));
+        }
+        obstacles
+    }
+
+    fn abandon(&mut self, world: &mut World, lane: &Lane) {
+        if let Some(mut grid) = self.grid.take() {
+            grid.end(world, lane);
+        }
+    }
+}

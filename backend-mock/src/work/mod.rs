@@ -1,0 +1,166 @@
+//! The commands that streams run.
+
+mod closure;
+mod grid;
+mod hook;
+mod kernel;
+mod sync;
+mod transfer;
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use enum_dispatch::enum_dispatch;
+use symgpu_hal::raw::{Address, Ordinal};
+
+pub(crate) use self::closure::{Closure, DeviceMemory, panic_text};
+pub(crate) use self::grid::Push;
+pub(crate) use self::kernel::{KernelLaunch, Program};
+pub(crate) use self::sync::{Arrival, Marker, Record, WaitEvent, WaitWord, WriteWord};
+pub(crate) use self::transfer::{Fill, Transfer};
+use crate::findings::{Culprit, DeadlockCause, Finding, MemoryError};
+use crate::machine::World;
+use crate::memory::{Accessor, Pages, Place, Violation};
+use crate::race::{AgentId, Mode, Operation};
+use crate::trace::{Moment, OperationKind};
+
+/// Who queued a command, and when.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub rank: Option<usize>,
+    /// The call of the safe API; empty if there was none.
+    pub call: &'static str,
+    pub caller: Option<&'static Location<'static>>,
+    /// Rises with everything that is queued, over the whole machine.
+    pub sequence: u64,
+    pub in_graph: bool,
+}
+
+impl Origin {
+    pub fn operation(&self, name: &str) -> Operation {
+        Operation { name: name.into(), caller: self.caller, in_graph: self.in_graph, enqueued: self.sequence }
+    }
+}
+
+/// The stream that a command runs on.
+pub(crate) struct Lane {
+    pub device: Ordinal,
+    pub name: Arc<str>,
+    pub agent: Option<AgentId>,
+}
+
+/// All that a running command can reach.
+pub(crate) struct Context<'a> {
+    pub world: &'a mut World,
+    pub lane: &'a Lane,
+    pub origin: &'a Origin,
+    /// Its entry in the log, if one is kept.
+    pub logged: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Done,
+    Going,
+    Blocked,
+}
+
+/// An error loses the device.
+pub(crate) type Outcome<T = Step> = Result<T, Box<Finding>>;
+
+/// What a blocked command waits for.
+pub(crate) struct Obstacle {
+    pub cause: DeadlockCause,
+    pub what: String,
+    pub ptx_line: Option<u32>,
+}
+
+impl Obstacle {
+    pub fn new(cause: DeadlockCause, what: String) -> Self {
+        Self { cause, what, ptx_line: None }
+    }
+}
+
+#[enum_dispatch]
+pub(crate) trait Work {
+    /// Its kind, its name and the bytes that it writes. `None` for the mock's own bookkeeping.
+    fn summary(&self) -> Option<(OperationKind, &str, usize)>;
+
+    /// Does some of the work. Calling it while the command is blocked is harmless.
+    fn step(&mut self, context: &mut Context<'_>) -> Outcome;
+
+    /// Whether a step is worth trying again. A running kernel also wakes its warps here.
+    fn poll(&mut self, _world: &mut World, _lane: &Lane) -> bool {
+        true
+    }
+
+    /// What it is blocked on.
+    fn obstacles(&self, _world: &World, _lane: &Lane) -> Vec<Obstacle> {
+        Vec::new()
+    }
+
+    /// Gives up, because its device is lost or its rank has died.
+    fn abandon(&mut self, _world: &mut World, _lane: &Lane) {}
+}
+
+#[enum_dispatch(Work)]
+#[derive(Clone)]
+pub(crate) enum Command {
+    Transfer,
+    Fill,
+    WriteWord,
+    WaitWord,
+    Record,
+    WaitEvent,
+    Arrival,
+    KernelLaunch,
+    Closure,
+}
+
+impl Context<'_> {
+    fn culprit(&self, operation: &str, ptx_line: Option<u32>) -> Culprit {
+        let (rank, caller) = (self.origin.rank, self.origin.caller);
+        Culprit { rank, agent: self.lane.name.to_string(), operation: operation.into(), ptx_line, caller }
+    }
+
+    fn refuse(&self, violation: Violation, operation: &str, ptx_line: Option<u32>) -> Box<Finding> {
+        let Violation { kind, buffer, message } = violation;
+        Box::new(Finding::Memory(MemoryError {
+            kind,
+            buffer,
+            message,
+            culprit: self.culprit(operation, ptx_line),
+        }))
+    }
+
+    fn accessor(&self, device: Option<Ordinal>) -> Accessor {
+        Accessor { device, sequence: self.world.checks.memory.then_some(self.origin.sequence) }
+    }
+
+    /// Checks the bounds of an access by a copy engine.
+    fn locate(&self, operation: &str, address: Address, len: usize) -> Outcome<(Place, &Pages)> {
+        let found = self.world.memory.locate(address, len, self.accessor(None));
+        found.map_err(|violation| self.refuse(*violation, operation, None))
+    }
+
+    /// Shows an access to the race checker.
+    fn observe(&mut self, operation: &str, mode: Mode, place: Place, len: usize) {
+        self.world.observe(self.lane.agent, || self.origin.operation(operation), mode, place, len);
+    }
+
+    fn moment(&self) -> Option<Moment> {
+        self.logged.map(|index| (index, self.world.now()))
+    }
+
+    /// Notes an atomic access for the timeline's arrows.
+    fn trace_signal(&mut self, word: Place, reads: bool, writes: bool) {
+        if let (Some(moment), Some(trace)) = (self.moment(), &mut self.world.trace) {
+            if reads {
+                trace.receive(word, moment);
+            }
+            if writes {
+                trace.send(word, moment);
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Copies and fills.
+
+use symgpu_hal::raw::{Address, Pattern};
+
+use super::{Context, Lane, Obstacle, Outcome, Step, Work};
+use crate::findings::DeadlockCause;
+use crate::machine::{Footprint, World};
+use crate::memory::Kind;
+use crate::race::Mode;
+use crate::trace::OperationKind;
+
+/// A card runs its internal copies and fills as small kernels.
+const HELPER_BLOCK: Footprint = Footprint { threads: 128, shared_bytes: 0 };
+const BYTES_PER_NANOSECOND: usize = 1000;
+
+fn has_room(world: &World, lane: &Lane) -> bool {
+    world.devices[lane.device].room_for(HELPER_BLOCK) > 0
+}
+
+fn crowded(lane: &Lane) -> Vec<Obstacle> {
+    vec![Obstacle::new(
+        DeadlockCause::ResidentBlocks,
+        format!("room for one block on device {}", lane.device),
+    )]
+}
+
+fn finish(context: &mut Context<'_>, bytes: usize) -> Outcome {
+    context.world.writes += 1;
+    context.world.spend((bytes / BYTES_PER_NANOSECOND) as u64);
+    Ok(Step::Done)
+}
+
+#[derive(Clone)]
+pub(crate) struct Transfer {
+    pub to: Address,
+    pub from: Address,
+    pub bytes: usize,
+}
+
+impl Work for Transfer {
+    fn summary(&self) -> Option<(OperationKind, &str, usize)> {
+        Some((OperationKind::Copy, "copy", self.bytes))
+    }
+
+    fn step(&mut self, context: &mut Context<'_>) -> Outcome {
+        let (from, source) = context.locate("copy", self.from, self.bytes)?;
+        let (to, target) = context.locate("copy", self.to, self.bytes)?;
+        let on_card = |id: &u64| {
+            let backing = &context.world.memory.backings[id];
+            backing.kind != Kind::Pinned && backing.device == context.lane.device
+        };
+        if !has_room(context.world, context.lane) && on_card(&from.backing) && on_card(&to.backing) {
+            return Ok(Step::Blocked);
+        }
+        target.copy_from(to.offset, source, from.offset, self.bytes);
+        context.observe("copy", Mode::READ, from, self.bytes);
+        context.observe("copy", Mode::WRITE, to, self.bytes);
+        finish(context, self.bytes)
+    }
+
+    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+        has_room(world, lane)
+    }
+
+    fn obstacles(&self, _: &World, lane: &Lane) -> Vec<Obstacle> {
+        crowded(lane)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Fill {
+    pub to: Address,
+    pub pattern: Pattern,
+    pub count: usize,
+}
+
+impl Fill {
+    fn bytes(&self) -> usize {
+        self.count.saturating_mul(self.pattern.width())
+    }
+}
+
+impl Work for Fill {
+    fn summary(&self) -> Option<(OperationKind, &str, usize)> {
+        Some((OperationKind::Fill, "fill", self.bytes()))
+    }
+
+    fn step(&mut self, context: &mut Context<'_>) -> Outcome {
+        if !has_room(context.world, context.lane) {
+            return Ok(Step::Blocked);
+        }
+        let pattern = match self.pattern {
+            Pattern::U8(byte) => u32::from(byte) * 0x0101_0101,
+            Pattern::U16(half) => u32::from(half) * 0x0001_0001,
+            Pattern::U32(word) => word,
+        };
+        let (to, pages) = context.locate("fill", self.to, self.bytes())?;
+        pages.fill(to.offset, self.bytes(), pattern);
+        context.observe("fill", Mode::WRITE, to, self.bytes());
+        finish(context, self.bytes())
+    }
+
+    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+        has_room(world, lane)
+    }
+
+    fn obstacles(&self, _: &World, lane: &Lane) -> Vec<Obstacle> {
+        crowded(lane)
+    }
+}
