@@ -103,14 +103,15 @@ class Deadline {
   SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER, u32 patience = 1) {
     if (__builtin_expect(++polls % POLLS_PER_CHECK != 0, true)) return false;
     if (team.known_to_have_failed()) return true;
-    // Blocks take turns to ask the host, and none does early in a wait.
-    u32 checks = polls / POLLS_PER_CHECK;
-    bool asks = checks >= CHECKS_PER_ASK && (checks + blockIdx.x) % CHECKS_PER_ASK == 0;
-    if (asks && team.failed()) return true;
     u64 now = now_ns();
-    if (start == 0) start = now;
-    // A clock that was set back makes the difference negative.
-    if (peer_left || (i64(now - start) >= 0 && (now - start) / patience >= team.timeout_ns)) {
+    // The clock may have been set back.
+    if (start == 0 || now < start) start = now;
+    u64 waited = now - start;
+    // Block 0 asks the host every two milliseconds and the others less often, as they also learn from it.
+    bool asks = u32(waited >> 21) - asked > blockIdx.x % 16;
+    if (asks && team.failed()) return true;
+    if (asks) asked = u32(waited >> 21);
+    if (peer_left || waited / patience >= team.timeout_ns) {
       team.fail(peer_left ? Cause::PeerLeft : Cause::Timeout, peer);
       return true;
     }
@@ -120,10 +121,10 @@ class Deadline {
   }
 
  private:
-  // About 100 microseconds of polling between two looks at the clock, and 3 milliseconds between two at the host.
+  // About 100 microseconds of polling, so that a healthy wait does not read the clock.
   static constexpr u32 POLLS_PER_CHECK = 256;
-  static constexpr u32 CHECKS_PER_ASK = 32;
   u32 polls = 0;
+  u32 asked = 0;
   u64 start = 0;
   bool peer_left = false;
 };
