@@ -1,11 +1,11 @@
 //! Running a program on the mock: under the scheduler, or free.
 
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use symgpu_hal::{Error, ErrorKind, Platform, Result};
+use symgpu_hal::{Error, ErrorKind, Platform, Result, Team};
 
 use crate::faults::Killed;
 use crate::machine::{Panic, State};
@@ -139,6 +139,61 @@ impl State {
 }
 
 impl Mock {
+    /// Runs `program` on every rank of a team, under this many schedules, and stops at the first that fails.
+    ///
+    /// A [`Finding`] fails it with [`ErrorKind::CheckFailed`]. The program's own error is returned as it is, and
+    /// its panic is resumed. Each prints or holds the seed, and with `SYMGPU_SEED` set only that schedule runs.
+    ///
+    /// The program is `'static` because a rank that blocks outside the HAL has to be left behind.
+    pub fn explore(
+        &self,
+        schedules: u64,
+        program: impl Fn(Team) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.find(schedules, program)?.map_or(Ok(()), |report| Err(report.into()))
+    }
+
+    /// As [`explore`](Self::explore), with the findings of the first schedule that has any as a value.
+    pub fn find(
+        &self,
+        schedules: u64,
+        program: impl Fn(Team) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Option<Report>> {
+        let ranks = self.on_ranks(program);
+        self.find_platform(schedules, move |platform| ranks(platform).map(drop))
+    }
+
+    /// Runs one schedule, and returns the results of the ranks that were not killed, in rank order.
+    pub fn run<T: Send + 'static>(
+        &self,
+        program: impl Fn(Team) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        self.run_platform(self.on_ranks(program))
+    }
+
+    /// Runs one schedule, and keeps its log and its timeline, however it ends.
+    pub fn record<T: Send + 'static>(
+        &self,
+        program: impl Fn(Team) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Run<Vec<T>>> {
+        self.record_platform(self.on_ranks(program))
+    }
+
+    fn on_ranks<T: Send, F: Fn(Team) -> Result<T> + Sync>(
+        &self,
+        program: F,
+    ) -> impl Fn(&Platform) -> Result<Vec<T>> + use<T, F> {
+        let (ranks, options) = (self.ranks, self.team_options.clone());
+        move |platform| {
+            let mortal = |team| match catch_unwind(AssertUnwindSafe(|| program(team))) {
+                Ok(result) => result.map(Some),
+                Err(payload) if payload.is::<Killed>() => Ok(None),
+                Err(payload) => resume_unwind(payload),
+            };
+            Ok(options.threads(platform, ranks, mortal)?.into_iter().flatten().collect())
+        }
+    }
+
     /// A machine that runs free: on the real clock, for the program's own threads or processes.
     pub fn platform(&self) -> Result<Platform> {
         Ok(Platform::new(self.backend()?))

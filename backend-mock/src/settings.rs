@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use symgpu_hal::raw::{DeviceInfo, Ordinal, Uuid};
-use symgpu_hal::{Error, Result};
+use symgpu_hal::{Error, Result, TeamOptions};
 
 use crate::faults::Fault;
 use crate::stand_in::{KernelCall, StandIn};
@@ -73,6 +73,7 @@ impl Checks {
 #[must_use]
 pub struct Mock {
     pub(crate) ranks: usize,
+    pub(crate) team_options: TeamOptions,
     devices: Option<usize>,
     pub(crate) seed: u64,
     pub(crate) checks: Option<Checks>,
@@ -102,6 +103,7 @@ impl Mock {
     pub fn new() -> Self {
         Self {
             ranks: 1,
+            team_options: TeamOptions::new(),
             devices: None,
             seed: 0,
             checks: None,
@@ -124,6 +126,11 @@ impl Mock {
     /// How many ranks the runner starts. Each gets its own device unless [`devices`](Self::devices) is set.
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks, ..self }
+    }
+
+    /// How the runner forms its team.
+    pub fn team_options(self, team_options: TeamOptions) -> Self {
+        Self { team_options, ..self }
     }
 
     /// How many devices there are, 1024 at most. Rank `r` takes device `r` modulo this.

@@ -71,21 +71,73 @@ impl Locked<'_> {
         }
     }
 
-    pub(super) fn map_shareable(&mut self, target: Target, bytes: usize, device: Ordinal) -> Result<Address> {
+    /// Maps at a new address, or at a reserved one, which may be mapped for other devices already.
+    pub(super) fn map_shareable(
+        &mut self,
+        target: Target,
+        bytes: usize,
+        device: Ordinal,
+        at: Option<Address>,
+    ) -> Result<Address> {
         self.world.usable(device)?;
-        let address = self.world.reserve(bytes)?;
-        self.world.map(address, bytes, target, Some(device));
+        let address = at.map_or_else(|| self.world.reserve(bytes), Ok)?;
+        let taken = self.world.memory.overlaps(address, bytes);
+        match self.world.memory.mappings.get_mut(&address) {
+            Some(mapping) if mapping.target == target => mapping.devices.push(device),
+            _ if taken => return Err(Error::invalid(format!("something else is mapped at {address:#x}"))),
+            _ => self.world.map(address, bytes, target, Some(device)),
+        }
         Ok(address)
     }
 
     pub(super) fn unmap_shareable(&mut self, id: u64, device: Ordinal, address: Address) -> Result<()> {
-        let mapped = self.world.memory.mappings.get(&address).map(|mapping| &mapping.target);
-        if mapped.is_none() || mapped != self.objects.shareables.get(&id) {
-            return Err(unknown("mapping"));
+        let target = self.objects.shareables.get(&id).copied();
+        let mapping =
+            self.world.memory.mappings.get_mut(&address).filter(|mapping| Some(mapping.target) == target);
+        let devices = &mut mapping.ok_or_else(|| unknown("mapping"))?.devices;
+        devices
+            .remove(devices.iter().position(|mapped| *mapped == device).ok_or_else(|| unknown("mapping"))?);
+        if devices.is_empty() {
+            self.world.unmap(address);
         }
         self.wait_as_a_free(device);
-        self.world.unmap(address);
         Ok(())
+    }
+}
+
+/// For a stand-in of a driver that hands out addresses before it knows their memory.
+#[doc(hidden)]
+impl MockBackend {
+    pub fn reserve_addresses(&self, bytes: usize) -> Result<Address> {
+        self.machine.observe().world.reserve(bytes)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Heaps::map_segment`], and the addresses are reserved.
+    pub unsafe fn map_segment_at(
+        &self,
+        segment: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        self.place_segment(segment, bytes, device, Some(address)).map(drop)
+    }
+
+    fn place_segment(
+        &self,
+        segment: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        at: Option<Address>,
+    ) -> Result<Address> {
+        let mut locked = self.machine.call(Call::MapSegment)?;
+        let (id, &Backing { device: home, .. }) = locked.segment(segment, Some(bytes))?;
+        if home != device && !self.machine.settings.peer_access {
+            return Err(Error::unsupported(format!("device {device} has no peer access to device {home}")));
+        }
+        locked.map_shareable(Target::Backing(id), bytes, device, at)
     }
 }
 
@@ -117,12 +169,7 @@ unsafe impl Heaps for MockBackend {
     }
 
     unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {
-        let mut locked = self.machine.call(Call::MapSegment)?;
-        let (id, &Backing { device: home, .. }) = locked.segment(segment, Some(bytes))?;
-        if home != device && !self.machine.settings.peer_access {
-            return Err(Error::unsupported(format!("device {device} has no peer access to device {home}")));
-        }
-        locked.map_shareable(Target::Backing(id), bytes, device)
+        self.place_segment(segment, bytes, device, None)
     }
 
     unsafe fn unmap_segment(

@@ -52,6 +52,35 @@ impl Locked<'_> {
     }
 }
 
+#[doc(hidden)]
+impl MockBackend {
+    /// # Safety
+    ///
+    /// As for [`Multicast::map_multicast`], and the addresses are [reserved](Self::reserve_addresses).
+    pub unsafe fn map_multicast_at(
+        &self,
+        group: RawMulticast,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        self.place_group(group, bytes, device, Some(address)).map(drop)
+    }
+
+    fn place_group(
+        &self,
+        group: RawMulticast,
+        bytes: usize,
+        device: Ordinal,
+        at: Option<Address>,
+    ) -> Result<Address> {
+        let mut locked = self.machine.call(Call::MapMulticast)?;
+        locked.group(group, Some(bytes))?.seat_of(device)?;
+        let id = locked.group_id(group)?;
+        locked.map_shareable(Target::Group(id), bytes, device, at)
+    }
+}
+
 // SAFETY: an access to a group's address goes to the same offset of each bound segment, of the same size.
 unsafe impl Multicast for MockBackend {
     fn multicast_granularity(&self, device: Ordinal, devices: usize, _: Sharing) -> Result<usize> {
@@ -117,10 +146,7 @@ unsafe impl Multicast for MockBackend {
     }
 
     unsafe fn map_multicast(&self, group: RawMulticast, bytes: usize, device: Ordinal) -> Result<Address> {
-        let mut locked = self.machine.call(Call::MapMulticast)?;
-        locked.group(group, Some(bytes))?.seat_of(device)?;
-        let id = locked.group_id(group)?;
-        locked.map_shareable(Target::Group(id), bytes, device)
+        self.place_group(group, bytes, device, None)
     }
 
     unsafe fn unmap_multicast(
