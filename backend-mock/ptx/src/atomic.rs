@@ -16,6 +16,32 @@ pub(crate) enum Operator {
     Decrement,
     Exchange,
     CompareSwap,
+    /// On an [`mbarrier`]; `drops` also lowers the count of later phases.
+    Arrive {
+        drops: bool,
+    },
+}
+
+/// The 64 bits of an `mbarrier`, which PTX keeps opaque: the arrivals still missing, those that each phase
+/// expects, and the parity of the phase.
+pub(crate) mod mbarrier {
+    const COUNT: u64 = (1 << 20) - 1;
+
+    pub fn new(expected: u64) -> u64 {
+        (expected & COUNT) << 20 | expected & COUNT
+    }
+
+    pub fn phase(state: u64) -> u64 {
+        state >> 63
+    }
+
+    pub fn arrive(state: u64, count: u64, drops: bool) -> u64 {
+        let expected = (state >> 20).wrapping_sub(if drops { count } else { 0 }) & COUNT;
+        match state.wrapping_sub(count) & COUNT {
+            0 => (phase(state) ^ 1) << 63 | new(expected),
+            missing => phase(state) << 63 | expected << 20 | missing,
+        }
+    }
 }
 
 impl Operator {
@@ -79,6 +105,7 @@ impl Operation {
             Operator::Decrement if old == 0 || old > operand => operand,
             Operator::Decrement => old - 1,
             Operator::Exchange => operand,
+            Operator::Arrive { drops } => mbarrier::arrive(old, operand, drops),
             Operator::CompareSwap if old == operand => replacement,
             Operator::Min | Operator::Max | Operator::CompareSwap => old,
         };

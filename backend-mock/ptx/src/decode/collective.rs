@@ -12,7 +12,8 @@ const U32: Type = Type::U32;
 
 impl<'a> Builder<'_, 'a> {
     pub fn barrier(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
-        if opcode.take("warp") && opcode.take("sync") {
+        if opcode.take("warp") {
+            opcode.take_any(&["sync"]).ok_or_else(|| opcode.unsupported())?;
             let [members] = exactly(operands)?;
             let members = self.input(members, U32)?;
             self.emit(Op::Collective(Collective::Sync), &[], &[members]);

@@ -15,7 +15,7 @@ const IS_LESS: TestFn = test_fn!(|a, b, m| m.width.key(a) < m.width.key(b));
 const IS_GREATER: TestFn = test_fn!(|a, b, m| m.width.key(a) > m.width.key(b));
 
 /// The relations for which a comparison holds, and whether it forces an unsigned one.
-fn comparison(name: &str) -> Option<(u8, bool)> {
+pub fn comparison(name: &str) -> Option<(u8, bool)> {
     let (base, unordered) = match name.as_bytes() {
         b"num" => return Some((LESS | EQUAL | GREATER, false)),
         b"nan" => return Some((UNORDERED, false)),

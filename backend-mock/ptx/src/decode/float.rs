@@ -86,7 +86,10 @@ impl<'a> Builder<'_, 'a> {
         let flag = |set: bool, flag: u8| if set { flag } else { 0 };
         mode.detail = flag(opcode.name == "max", float::MAXIMUM)
             | flag(opcode.take("NaN"), float::PROPAGATE_NAN)
-            | flag(opcode.take("xorsign") && opcode.take("abs"), float::XOR_SIGN);
+            | flag(opcode.take("xorsign"), float::XOR_SIGN);
+        if opcode.take("abs") != (mode.detail & float::XOR_SIGN != 0) {
+            return Err(opcode.unsupported());
+        }
         let alu = if format == Format::F32 && !mode.flush && mode.detail <= float::MAXIMUM {
             by_lane(|a, b, c, m| match (single(a) < single(b), single(a) > single(b)) {
                 (false, false) => float::extreme(a, b, c, m),

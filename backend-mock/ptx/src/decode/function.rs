@@ -275,6 +275,7 @@ impl<'l, 'a> Builder<'l, 'a> {
             b"popc" | b"clz" | b"bfind" | b"brev" | b"bfe" | b"bfi" | b"fns" | b"bmsk" | b"szext"
             | b"shf" | b"lop3" | b"prmt" => Self::bit_operation,
             b"dp4a" | b"dp2a" => Self::dot_product,
+            [b'v', .., b'2' | b'4'] => Self::video,
             b"set" => Self::set,
             b"slct" => Self::select_by_sign,
             b"testp" => Self::classify,
@@ -282,6 +283,8 @@ impl<'l, 'a> Builder<'l, 'a> {
             b"atom" | b"red" => Self::atomic,
             b"multimem" => Self::multimem,
             b"cp" if opcode.take("async") && !opcode.take("bulk") => Self::copy_async,
+            b"mbarrier" => Self::memory_barrier,
+            b"ldmatrix" | b"stmatrix" => Self::move_matrices,
             b"fence" | b"membar" => Self::fence,
             b"prefetch" | b"prefetchu" | b"createpolicy" | b"griddepcontrol" | b"pmevent" => Self::hint,
             b"bar" | b"barrier" => Self::barrier,

@@ -40,7 +40,7 @@ impl<'a> Builder<'_, 'a> {
             self.sum_with_carry(ty, subtracts, [carry_in, carry_out], output, [a, b]);
             return Ok(());
         }
-        let alu = match (subtracts, opcode.take("sat") && ty.bits == 32) {
+        let alu = match (subtracts, ty == S32 && opcode.take("sat")) {
             (false, false) => ADD,
             (true, false) => SUBTRACT,
             (false, true) => SATURATING_ADD,

@@ -289,6 +289,10 @@ impl<'a> Builder<'_, 'a> {
         if opcode.take_any(&["commit_group", "wait_group", "wait_all"]).is_some() {
             return Ok(());
         }
+        if opcode.take("mbarrier") {
+            opcode.take_any(&["arrive"]).ok_or_else(|| opcode.unsupported())?;
+            return self.arrive_after_copies(opcode, operands);
+        }
         if opcode.take_any(&["shared", "shared::cta"]).is_none() || !opcode.take("global") {
             return Err(opcode.unsupported());
         }

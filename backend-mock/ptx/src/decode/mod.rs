@@ -11,6 +11,8 @@ mod integer;
 mod memory;
 mod operand;
 mod scope;
+mod shared;
+mod video;
 
 use rustc_hash::FxHashMap;
 
@@ -135,6 +137,15 @@ impl<'a> Linker<'a> {
             constants.push([value; WARP_SIZE]);
             Slot(Slot::CONSTANT | (constants.len() - 1) as u32)
         })
+    }
+
+    /// Places one of the module's shared variables on its first use.
+    fn shared_offset(&mut self, name: &'a str, size: u64, align: u64) -> Result<u64> {
+        if !self.shared_offsets.contains_key(name) {
+            let offset = self.place_shared(size, align)?;
+            self.shared_offsets.insert(name, offset);
+        }
+        Ok(self.shared_offsets[name])
     }
 
     fn place_shared(&mut self, size: u64, align: u64) -> Result<u64> {

@@ -9,6 +9,9 @@ use crate::syntax::instruction::Operand;
 use crate::syntax::lexer::Literal;
 use crate::syntax::types::Type;
 
+/// What the driver sets aside in each block, for cooperative groups that span warps.
+const RESERVED_SHARED_BYTES: u64 = 1024;
+
 /// `base + offset`, in the space of the variable that it names, if it names one.
 pub struct Address {
     pub base: Slot,
@@ -157,11 +160,7 @@ impl<'a> Builder<'_, 'a> {
                     (self.special(Special::VariablesBase), offset, Space::Global)
                 }
                 Symbol::Shared { size, align } => {
-                    if !self.linker.shared_offsets.contains_key(name) {
-                        let offset = self.linker.place_shared(size, align)?;
-                        self.linker.shared_offsets.insert(name, offset);
-                    }
-                    (Slot::ZERO, self.linker.shared_offsets[name], Space::Shared)
+                    (Slot::ZERO, self.linker.shared_offset(name, size, align)?, Space::Shared)
                 }
                 Symbol::DynamicShared { align } => {
                     self.linker.dynamic_shared_align = self.linker.dynamic_shared_align.max(align).max(16);
@@ -208,6 +207,11 @@ impl<'a> Builder<'_, 'a> {
             "%lanemask_le" => (Special::Lane, Some(by_lane(|lane, _, _, _| !(!1 << (lane & 31))))),
             "%lanemask_gt" => (Special::Lane, Some(by_lane(|lane, _, _, _| !1 << (lane & 31)))),
             "%lanemask_ge" => (Special::Lane, Some(by_lane(|lane, _, _, _| !0 << (lane & 31)))),
+            "%reserved_smem_offset_1" => {
+                let offset =
+                    self.linker.shared_offset("%reserved_smem_offset_1", RESERVED_SHARED_BYTES, 16)?;
+                return Ok(self.linker.constant(offset));
+            }
             "%nwarpid" => return Ok(self.linker.constant(64)),
             "%cluster_nctarank" => return Ok(self.linker.constant(1)),
             "%cluster_ctarank" => return Ok(Slot::ZERO),

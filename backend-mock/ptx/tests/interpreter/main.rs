@@ -1,7 +1,13 @@
 //! The interpreter through its public interface.
 
+mod arithmetic;
+mod bad_input;
 mod control;
+mod hook;
 mod machine;
+mod memory;
+mod mutate;
+mod properties;
 mod spinning;
 
 use machine::{Failure, Machine};
