@@ -41,6 +41,7 @@ pub(crate) struct Needs {
     pub checks: bool,
     pub destructive: bool,
     pub large: bool,
+    pub soaks: bool,
 }
 
 impl Case {
@@ -65,6 +66,7 @@ impl Case {
             checks: true,
             destructive: false,
             large: false,
+            soaks: false,
         };
         Self { name, rule: rule.to_string(), body, needs }
     }
@@ -148,6 +150,12 @@ impl Case {
     pub(crate) fn large(mut self) -> Self {
         self.needs.large = true;
         self.deadline(Duration::from_secs(600))
+    }
+
+    /// It goes on for as long as [`Context::soak`] says, on top of its deadline.
+    pub(crate) fn soaks(mut self) -> Self {
+        self.needs.soaks = true;
+        self
     }
 
     /// Its processes are ended after this much real time.

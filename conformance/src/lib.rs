@@ -17,6 +17,10 @@
 mod author;
 mod case;
 mod cases;
+#[cfg(doctest)]
+mod compile_fail;
+#[cfg(feature = "mock")]
+mod on_mock;
 mod report;
 mod run;
 mod suite;
@@ -25,6 +29,8 @@ mod test_main;
 
 pub use case::Case;
 pub use cases::cases;
+#[cfg(feature = "mock")]
+pub use on_mock::OnMock;
 pub use report::{CaseResult, Outcome, Report};
 pub use suite::Suite;
 pub use target::{Job, Setup, Target};

@@ -27,7 +27,7 @@ pub struct CaseResult {
     pub rule: String,
     /// How it ended.
     pub outcome: Outcome,
-    /// Why it failed or was skipped.
+    /// Why it failed or was skipped. A pass may say what it measured.
     pub reason: Option<String>,
     /// The real time that it took.
     #[serde(skip)]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -25,8 +25,11 @@ pub struct Suite {
     devices: Vec<usize>,
     seed: u64,
     large: bool,
+    soak: Duration,
+    deadline: Option<Duration>,
     jobs: usize,
     filters: Vec<String>,
+    teams_only: bool,
     known_failures: Vec<(String, String)>,
     environment: Vec<(OsString, OsString)>,
     idle: Mutex<Vec<Crew>>,
@@ -43,8 +46,11 @@ impl Suite {
             devices: Vec::new(),
             seed: std::env::var("SYMGPU_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(0),
             large: false,
+            soak: Duration::ZERO,
+            deadline: None,
             jobs: 1,
             filters: Vec::new(),
+            teams_only: false,
             known_failures: Vec::new(),
             environment: Vec::new(),
             idle: Mutex::default(),
@@ -86,6 +92,20 @@ impl Suite {
         self
     }
 
+    /// Makes the case `program::soak` go on for this long. By default it ends as soon as it can.
+    #[must_use]
+    pub fn soak(mut self, duration: Duration) -> Self {
+        self.soak = duration;
+        self
+    }
+
+    /// Ends any case that takes longer than this in real time. By default most cases have two minutes.
+    #[must_use]
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.deadline = Some(deadline);
+        self
+    }
+
     /// Runs this many cases at once. Cases that share a real device disturb each other, so the default is 1.
     #[must_use]
     pub fn jobs(mut self, jobs: usize) -> Self {
@@ -97,6 +117,13 @@ impl Suite {
     #[must_use]
     pub fn filter(mut self, filter: impl Into<String>) -> Self {
         self.filters.push(filter.into());
+        self
+    }
+
+    /// Leaves out the cases that are given no team, for a suite that differs from another only in its ranks.
+    #[must_use]
+    pub fn teams_only(mut self) -> Self {
+        self.teams_only = true;
         self
     }
 
@@ -136,7 +163,8 @@ impl Suite {
                 false => case.name().contains(filter),
             })
         };
-        all.into_iter().filter(|case| filters.is_empty() || chosen(case)).collect()
+        let suits = |case: &Case| !self.teams_only || matches!(case.body, Body::Team(_));
+        all.into_iter().filter(suits).filter(|case| filters.is_empty() || chosen(case)).collect()
     }
 
     /// In a worker of this suite, serves cases and ends the process. Anywhere else, returns at once.
@@ -168,13 +196,13 @@ impl Suite {
     pub fn run_case(&self, case: &Case) -> CaseResult {
         self.serve_if_worker();
         let start = Instant::now();
-        let stop = match case.needs.large && !self.large {
-            true => Some(Stop::Skip("it uses over 2 GiB, and the large tier is off".into())),
+        let (stop, note) = match case.needs.large && !self.large {
+            true => (Some(Stop::Skip("it uses over 2 GiB, and the large tier is off".into())), None),
             false => self.dispatch(case),
         };
         let known = self.known_failures.iter().find(|(name, _)| name == case.name()).map(|(_, why)| why);
         let (outcome, reason) = match (stop, known) {
-            (None, None) => (Outcome::Passed, None),
+            (None, None) => (Outcome::Passed, note),
             (None, Some(why)) => {
                 (Outcome::Failed, Some(format!("it passed, yet is declared to fail ({why}); remove that")))
             }
@@ -188,7 +216,7 @@ impl Suite {
         CaseResult { name, rule, outcome, reason, duration: start.elapsed() }
     }
 
-    fn dispatch(&self, case: &Case) -> Option<Stop> {
+    fn dispatch(&self, case: &Case) -> (Option<Stop>, Option<String>) {
         let ranks = self.ranks.clamp(*case.needs.ranks.start(), *case.needs.ranks.end());
         let processes = matches!(case.body, Body::Team(_)) && case.needs.processes.unwrap_or(self.processes);
         let request = Request {
@@ -196,13 +224,15 @@ impl Suite {
             seed: self.seed,
             ranks,
             devices: self.devices.clone(),
+            soak: if case.needs.soaks { self.soak } else { Duration::ZERO },
             member: None,
         };
         let crew = self.idle.lock().pop();
         let mut crew = crew.unwrap_or_else(|| Crew::new(&self.name, &self.environment));
-        let stop = crew.run(&request, processes, &case.needs);
+        let deadline = self.deadline.unwrap_or(case.needs.deadline).saturating_add(request.soak);
+        let ending = (crew.run(&request, processes, deadline, case.needs.destructive), crew.take_note());
         self.idle.lock().push(crew);
-        stop
+        ending
     }
 
     pub(crate) fn job_count(&self) -> usize {

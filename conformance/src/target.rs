@@ -34,6 +34,8 @@ pub struct Setup {
     pub seed: u64,
     /// How many ranks it has. A case on one device may form a team of this size.
     pub ranks: usize,
+    /// The ordinals that ranks take in turn. An empty list stands for all devices.
+    pub devices: Vec<usize>,
     /// Whether this process is one rank among several processes.
     pub processes: bool,
     /// Whether a wait is meant to time out.

@@ -5,9 +5,10 @@ mod progress;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use symgpu::Backend;
-use symgpu_conformance::{Job, Setup, Suite};
+use symgpu_conformance::{Job, OnMock, Setup, Suite};
 
 use self::progress::Progress;
 use crate::failure::{Failure, Outcome, OutputFile};
@@ -23,6 +24,9 @@ pub struct Args {
     /// Run the cases that use over 2 GiB on the mock too
     #[arg(long)]
     large: bool,
+    /// Keep the case program::soak going for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 0)]
+    soak: u32,
     /// Print the chosen cases with their rules, and run nothing
     #[arg(long, conflicts_with = "json")]
     list: bool,
@@ -64,7 +68,7 @@ fn suite(args: &Args, backend: Backend) -> Suite {
     let suite = match backend {
         Backend::Mock => {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            Suite::new(backend.name(), Gpu(backend)).ranks(4).large(args.large).jobs(cores.min(8))
+            Suite::new(backend.name(), OnMock::new()).ranks(4).large(args.large).jobs(cores.min(8))
         }
         _ => Suite::new(backend.name(), Gpu(backend)).ranks(8).large(true),
     };
@@ -72,6 +76,7 @@ fn suite(args: &Args, backend: Backend) -> Suite {
     let suite = args.seed.into_iter().fold(suite, Suite::seed);
     let suite = args.filter.iter().fold(suite, Suite::filter);
     suite
+        .soak(Duration::from_secs(args.soak.into()))
         .processes(args.target.processes)
         .devices(args.target.devices.iter().copied())
         .env("SYMGPU_BACKEND", backend.name())

@@ -16,7 +16,10 @@ impl Progress {
     pub fn show(&self, result: &CaseResult) {
         let (name, seconds) = (&result.name, result.duration.as_secs_f64());
         let line = match result.outcome {
-            Outcome::Passed => format!("passed   {name} ({seconds:.2} s)"),
+            Outcome::Passed => match &result.reason {
+                Some(note) => format!("passed   {name} ({seconds:.2} s): {note}"),
+                None => format!("passed   {name} ({seconds:.2} s)"),
+            },
             Outcome::Failed => format!("FAILED   {name} ({seconds:.2} s)"),
             Outcome::Skipped => format!("skipped  {name}: {}", result.reason.as_deref().unwrap_or_default()),
         };

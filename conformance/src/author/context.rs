@@ -19,6 +19,7 @@ pub(crate) struct Context {
     ranks: usize,
     processes: bool,
     seed: u64,
+    soak: Duration,
     draws: AtomicU64,
 }
 
@@ -33,6 +34,7 @@ impl Context {
             ranks: request.ranks,
             processes: request.member.is_some(),
             seed: request.case.bytes().fold(request.seed, |seed, byte| mix(seed, byte.into())),
+            soak: request.soak,
             draws: AtomicU64::new(0),
         }
     }
@@ -122,6 +124,16 @@ impl Context {
     /// Gives all work that can run the time to do so, before a check that some work has not.
     pub fn pause(&self) {
         self.platform.sleep(Duration::from_millis(15));
+    }
+
+    /// How long the soak goes on.
+    pub fn soak(&self) -> Duration {
+        self.soak
+    }
+
+    /// Shows `text` beside the case's pass.
+    pub fn note(&self, text: String) {
+        run::note(text);
     }
 
     /// Ends this rank's process as `kill -9` does. The case is marked `processes` and `destructive`.

@@ -6,15 +6,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use parking_lot::Mutex;
+use symgpu_hal::TeamId;
 
-use super::{Member, Reply, Request, WORKER_VARIABLE, execute};
+use super::{Member, Message, Reply, Request, WORKER_VARIABLE};
 use crate::author::Stop;
-use crate::case::Needs;
 
 /// How long the other ranks get to end once one has failed.
 const GRACE: Duration = Duration::from_secs(3);
@@ -28,11 +28,14 @@ pub(crate) struct Crew {
     suite: String,
     environment: Vec<(OsString, OsString)>,
     workers: Vec<Worker>,
-    messages: (Sender<Message>, Receiver<Message>),
+    messages: (Sender<Mail>, Receiver<Mail>),
+    /// Whether a worker has gone while no case waited for it.
+    has_losses: bool,
+    note: Option<String>,
 }
 
-/// A worker's index, and its reply, or `None` once its socket has closed.
-type Message = (usize, Option<Reply>);
+/// A worker's index, and what came from it.
+type Mail = (usize, Message);
 
 struct Worker {
     child: Child,
@@ -43,17 +46,30 @@ struct Worker {
 impl Crew {
     pub fn new(suite: &str, environment: &[(OsString, OsString)]) -> Self {
         let (suite, environment) = (suite.to_owned(), environment.to_vec());
-        Self { suite, environment, workers: Vec::new(), messages: mpsc::channel() }
+        Self {
+            suite,
+            environment,
+            workers: Vec::new(),
+            messages: mpsc::channel(),
+            has_losses: false,
+            note: None,
+        }
     }
 
-    pub fn run(&mut self, request: &Request, processes: bool, needs: &Needs) -> Reply {
+    pub fn run(
+        &mut self,
+        request: &Request,
+        processes: bool,
+        deadline: Duration,
+        destructive: bool,
+    ) -> Reply {
         let count = if processes { request.ranks } else { 1 };
         let mut stop = match self.start(request, processes, count) {
-            Ok(()) => self.gather(count, needs.deadline),
+            Ok(()) => self.gather(count, deadline),
             Err(error) => Some(Stop::Fail(format!("cannot start a worker process: {error}"))),
         };
         match &mut stop {
-            Some(Stop::Skip(_)) | None if !needs.destructive => {}
+            Some(Stop::Skip(_)) | None if !destructive => {}
             Some(Stop::Fail(reason) | Stop::Echo(reason)) => reason.push_str(&self.end_workers(count)),
             Some(Stop::Skip(_)) | None => drop(self.end_workers(count)),
         }
@@ -62,16 +78,16 @@ impl Crew {
 
     fn start(&mut self, request: &Request, processes: bool, count: usize) -> io::Result<()> {
         // Between cases, a message can only say that a worker has gone.
-        if self.messages.1.try_recv().is_ok() {
+        if self.has_losses || self.messages.1.try_recv().is_ok() {
             self.end_workers(0);
         }
         while self.workers.len() < count {
             self.workers.push(self.hire()?);
         }
-        let team = processes.then(execute::new_team_id).transpose().map_err(io::Error::other)?;
+        let team = processes.then(TeamId::new).transpose().map_err(io::Error::other)?;
         for (rank, worker) in self.workers[..count].iter_mut().enumerate() {
             worker.output.lock().clear();
-            let member = team.clone().map(|team| Member { rank, team });
+            let member = team.map(|team| Member { rank, team });
             let line = serde_json::to_string(&Request { member, ..request.clone() })? + "\n";
             // A worker that is gone is reported when its socket closes.
             let _ = worker.socket.write_all(line.as_bytes());
@@ -79,28 +95,40 @@ impl Crew {
         Ok(())
     }
 
-    fn gather(&mut self, count: usize, limit: Duration) -> Reply {
+    /// What the last case had to say.
+    pub fn take_note(&mut self) -> Option<String> {
+        self.note.take()
+    }
+
+    fn gather(&mut self, count: usize, mut limit: Duration) -> Reply {
         let (mut pending, mut worst): (Vec<_>, Reply) = ((0..count).collect(), None);
-        let mut deadline = Instant::now() + limit;
+        let start = Instant::now();
         while !pending.is_empty() {
-            let (index, reply) =
-                match self.messages.1.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                    Ok(message) => message,
-                    Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {
-                        let who = if count == 1 { String::new() } else { format!(" on ranks {pending:?}") };
-                        let hang = Stop::Fail(format!("it did not end within {limit:?}{who}"));
-                        return worst.filter(|stop| !matches!(stop, Stop::Skip(_))).or(Some(hang));
-                    }
-                };
-            let Some(position) = pending.iter().position(|&waited| waited == index) else { continue };
-            pending.remove(position);
-            let reply = reply.unwrap_or_else(|| {
-                let who = if count == 1 { "the process".into() } else { format!("rank {index}") };
-                Some(Stop::Fail(format!("{who} crashed ({})", self.workers[index].end(NOTICE))))
-            });
+            let Ok((index, message)) = self.messages.1.recv_timeout(limit.saturating_sub(start.elapsed()))
+            else {
+                let who = if count == 1 { String::new() } else { format!(" on ranks {pending:?}") };
+                let hang = Stop::Fail(format!("it did not end within {limit:?}{who}"));
+                return worst.filter(|stop| !matches!(stop, Stop::Skip(_))).or(Some(hang));
+            };
+            let reply = match message {
+                Message::Note(note) => {
+                    self.note = Some(note);
+                    continue;
+                }
+                _ if !pending.contains(&index) => {
+                    self.has_losses = true;
+                    continue;
+                }
+                Message::Ended(reply) => reply,
+                Message::Gone => {
+                    let who = if count == 1 { "the process".into() } else { format!("rank {index}") };
+                    Some(Stop::Fail(format!("{who} crashed ({})", self.workers[index].end(NOTICE))))
+                }
+            };
+            pending.retain(|&waited| waited != index);
             if let Some(stop) = reply {
                 if matches!(stop, Stop::Fail(_)) {
-                    deadline = deadline.min(Instant::now() + GRACE);
+                    limit = limit.min(start.elapsed() + GRACE);
                 }
                 stop.merge_into(&mut worst);
             }
@@ -121,7 +149,7 @@ impl Crew {
                 printed += &format!("\noutput of process {index}:\n{output}");
             }
         }
-        self.messages = mpsc::channel();
+        (self.messages, self.has_losses) = (mpsc::channel(), false);
         printed
     }
 
@@ -131,6 +159,8 @@ impl Crew {
         let child = Command::new(env::current_exe()?)
             .args(env::args_os().skip(1))
             .envs(self.environment.iter().cloned())
+            // The request carries the seed, which the variable would override.
+            .env_remove("SYMGPU_SEED")
             .env(WORKER_VARIABLE, &self.suite)
             .stdin(OwnedFd::from(theirs))
             .stdout(printer.try_clone()?)
@@ -140,10 +170,10 @@ impl Crew {
 
         let (index, messages) = (self.workers.len(), self.messages.0.clone());
         thread::Builder::new().spawn(move || {
-            for reply in replies.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
-                let _ = messages.send((index, Some(reply)));
+            for message in replies.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
+                let _ = messages.send((index, message));
             }
-            let _ = messages.send((index, None));
+            let _ = messages.send((index, Message::Gone));
         })?;
         let output = worker.output.clone();
         thread::Builder::new().spawn(move || {

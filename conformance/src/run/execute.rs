@@ -25,10 +25,6 @@ pub(super) fn record_panics() {
     }));
 }
 
-pub(super) fn new_team_id() -> Result<String> {
-    Ok(String::new())
-}
-
 pub(super) fn execute(cases: &[Case], request: &Request, target: &dyn Target) -> Reply {
     let Some(case) = cases.iter().find(|case| case.name() == request.case) else {
         return Some(Stop::Fail("the worker is another build, which lacks this case".into()));
@@ -36,6 +32,7 @@ pub(super) fn execute(cases: &[Case], request: &Request, target: &dyn Target) ->
     let setup = Setup {
         seed: request.seed,
         ranks: request.ranks,
+        devices: request.devices.clone(),
         processes: request.member.is_some(),
         expects_timeouts: case.needs.timeouts,
         checks: case.needs.checks,
@@ -99,7 +96,9 @@ impl Run {
         };
         let result = match &self.request.member {
             None => options.threads(platform, self.request.ranks, on_rank).map(drop),
-            Some(_) => Err(Error::unsupported("no teams of processes")),
+            Some(member) => {
+                options.join(platform, &member.team, member.rank, self.request.ranks).and_then(on_rank)
+            }
         };
         match result {
             Err(error) if error.cause() != STOPPED => self.note(Err(error.into())),

@@ -7,11 +7,14 @@ mod crew;
 mod execute;
 mod worker;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+use symgpu_hal::TeamId;
 
 pub(crate) use crew::Crew;
 pub(crate) use execute::catch;
-pub(crate) use worker::{die, serve_if_worker};
+pub(crate) use worker::{die, note, serve_if_worker};
 
 use crate::author::Stop;
 
@@ -24,6 +27,7 @@ pub(crate) struct Request {
     pub seed: u64,
     pub ranks: usize,
     pub devices: Vec<usize>,
+    pub soak: Duration,
     /// Set where each rank is a process.
     pub member: Option<Member>,
 }
@@ -31,8 +35,18 @@ pub(crate) struct Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub rank: usize,
-    pub team: String,
+    pub team: TeamId,
 }
 
-/// A worker's answer. `None` is a pass.
+/// How a case ended. `None` is a pass.
 type Reply = Option<Stop>;
+
+/// What comes from a worker.
+#[derive(Serialize, Deserialize)]
+enum Message {
+    /// Something to show beside a pass.
+    Note(String),
+    Ended(Reply),
+    /// Its socket has closed.
+    Gone,
+}

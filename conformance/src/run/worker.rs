@@ -7,7 +7,7 @@ use std::{env, process, thread};
 
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::{Reply, Request, WORKER_VARIABLE, execute};
+use super::{Message, Request, WORKER_VARIABLE, execute};
 use crate::Target;
 
 pub(crate) fn serve_if_worker(suite: &str, target: &dyn Target) {
@@ -27,15 +27,19 @@ pub(crate) fn serve_if_worker(suite: &str, target: &dyn Target) {
     });
     let cases = crate::cases();
     for request in requests {
-        send(&execute::execute(&cases, &request, target));
+        send(&Message::Ended(execute::execute(&cases, &request, target)));
     }
     process::exit(0)
 }
 
 /// Reports a pass for this rank, and ends its process as `kill -9` does.
 pub(crate) fn die() -> ! {
-    send(&None);
+    send(&Message::Ended(None));
     kill_self()
+}
+
+pub(crate) fn note(text: String) {
+    send(&Message::Note(text));
 }
 
 fn kill_self() -> ! {
@@ -43,8 +47,8 @@ fn kill_self() -> ! {
     process::abort()
 }
 
-fn send(reply: &Reply) {
-    let line = serde_json::to_string(reply).expect("a reply holds only text") + "\n";
+fn send(message: &Message) {
+    let line = serde_json::to_string(message).expect("a message holds only text") + "\n";
     let mut rest = line.as_bytes();
     while !rest.is_empty() {
         match rustix::io::retry_on_intr(|| rustix::io::write(io::stdin(), rest)) {

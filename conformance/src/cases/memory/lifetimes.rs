@@ -62,13 +62,13 @@ fn allocating_and_dropping_pass_a_waiting_kernel(cx: &Context) -> Verdict {
 }
 
 fn allocating_and_dropping_pass_a_waiting_rank(cx: &Context, team: Team) -> Verdict {
-    let stream = cx.stream()?;
-    team.host_barrier()?;
+    let (stream, communicator) = (cx.stream()?, Communicator::new(&team)?);
+    let mut values = stream.upload(&[1 + team.rank() as u32; 100])?;
     if team.rank() == 1 {
         churn(cx)?;
     }
-    team.gate_barrier(&stream)?;
-    Ok(stream.synchronize()?)
+    communicator.all_reduce_in_place(&stream, &mut values, Reduce::Sum)?;
+    expect_same(&stream.download(&values)?, &[3; 100])
 }
 
 /// Takes device and pinned memory from the driver, and drops it.
