@@ -27,7 +27,7 @@ type Storage = Option<Box<dyn AsViewMut<u32>>>;
 impl<'a> Machine<'a> {
     pub fn new(cx: &'a Context, shape: &Shape, team: Option<&Team>) -> Result<Self> {
         let step = shape.kernels.then(|| Step::load(cx.device())).transpose()?;
-        let peers = team.map(|team| {
+        let peers = team.map(|team| -> Result<_> {
             let signals = team.zeros(shape.streams * team.size())?;
             Ok(Peers { communicator: Communicator::new(team)?, signals, puts: Cell::new(0) })
         });
