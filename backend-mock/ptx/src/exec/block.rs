@@ -28,8 +28,9 @@ pub enum WarpState {
     /// When it turns `Ready`: its lanes wait at a barrier, or for lanes of their own warp.
     AtBarrier,
     /// When memory differs from one of [`Block::watches`], or it turns `Ready`. It repeats strong loads,
-    /// failing atomics or clock reads and sees nothing new. The loop may be bounded, or read an abort word
-    /// or the clock only now and then, so [`Block::push`] it before calling it deadlocked.
+    /// failing atomics or clock reads and sees nothing new, or loops with no change to its registers. The loop
+    /// may be bounded, or read an abort word or the clock only now and then, so [`Block::push`] it before
+    /// calling it deadlocked.
     Parked {
         /// Whether it has read the clock since it last wrote to memory, so that time may end its wait.
         reads_clock: bool,
@@ -201,7 +202,7 @@ impl Block {
         self.warps[warp].state()
     }
 
-    /// What a parked warp polls in each round. Empty if it polls only shared memory or the clock.
+    /// What a parked warp polls in each round. Empty if it makes no strong read of plain global memory.
     pub fn watches(&self, warp: usize) -> &[Watch] {
         &self.warps[warp].spin.watches
     }
@@ -209,7 +210,11 @@ impl Block {
     /// The PTX line at which a warp waits or goes on, for reports; `None` once it has exited.
     pub fn line(&self, warp: usize) -> Option<u32> {
         let group = self.warps[warp].foremost()?;
-        let pc = group.pc - u32::from(matches!(group.wait, Wait::Parked | Wait::Sleeping(_)));
+        let pc = match group.wait {
+            Wait::Parked => self.warps[warp].spin.parked_at,
+            Wait::Sleeping(_) => group.pc - 1,
+            _ => group.pc,
+        };
         Some(self.launch.kernel.program.code[pc as usize].line)
     }
 

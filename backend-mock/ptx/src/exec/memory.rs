@@ -244,8 +244,7 @@ impl Turn<'_> {
             self.wrote();
             return Ok(false);
         }
-        // The members of a multicast address cannot be watched through it.
-        if !matches!(kind, AccessKind::Load | AccessKind::Atomic(_)) {
+        if !matches!(kind, AccessKind::Load | AccessKind::Atomic(_) | AccessKind::MultimemLoad(_)) {
             return Ok(false);
         }
         let verdict = self.warp.spin.read(self.pc, &access, &self.data, !global);
@@ -255,7 +254,11 @@ impl Turn<'_> {
     /// Returns whether the lanes should park.
     pub(super) fn heed(&mut self, verdict: Verdict) -> bool {
         self.progress.advanced |= matches!(verdict, Verdict::News);
-        matches!(verdict, Verdict::Park)
+        let parks = matches!(verdict, Verdict::Park);
+        if parks {
+            self.warp.spin.parked_at = self.pc;
+        }
+        parks
     }
 
     pub(super) fn load_generic(

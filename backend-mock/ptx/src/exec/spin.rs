@@ -5,7 +5,7 @@
 //! parked. That only postpones them, so a wrong guess costs time and never changes a result.
 
 use crate::ir::each_lane;
-use crate::{Access, LaneData, Ordering, Watch};
+use crate::{Access, AccessKind, LaneData, Ordering, Watch};
 
 /// A loop that reads more places than this in one round is left to its budget.
 const MAX_READS: usize = 512;
@@ -28,12 +28,17 @@ pub struct Spin {
     reads: Vec<Read>,
     /// Where in `reads` a loop's next read will be.
     cursor: usize,
-    /// Counts reads; the two below are values of it.
+    /// Counts reads; the three below are values of it.
     now: u64,
+    last_strong: u64,
     last_news: u64,
     last_barrier: u64,
     /// Rounds to go without parking.
     credit: u32,
+    /// A hash of the registers on an earlier lap, if nothing was written since.
+    state: Option<u64>,
+    /// The instruction at which lanes last parked.
+    pub parked_at: u32,
     pub reads_clock: bool,
     pub watches: Vec<Watch>,
     /// Whether parked lanes poll shared memory or meet a barrier, so that other warps can end their wait.
@@ -56,7 +61,7 @@ impl Spin {
     /// The warp has changed memory.
     #[inline(always)]
     pub fn wrote(&mut self) {
-        self.reads_clock = false;
+        (self.reads_clock, self.state) = (false, None);
         self.forget();
     }
 
@@ -85,6 +90,17 @@ impl Spin {
         self.credit != 0 && !self.reads.is_empty()
     }
 
+    /// Catches the loops that make no strong read, such as the empty one to which a compiler reduces a wait
+    /// on a plain variable. Called on two laps in a row; `compare` on the second. Returns whether to park.
+    pub fn repeats_state(&mut self, pc: u32, registers: impl Iterator<Item = u64>, compare: bool) -> bool {
+        let state = Some(registers.fold(mix(self.last_strong, pc.into()), mix));
+        let repeats = std::mem::replace(&mut self.state, state) == state && compare;
+        if repeats {
+            (self.depends_on_block, self.parked_at) = (true, pc);
+        }
+        repeats
+    }
+
     pub fn read_clock(&mut self, pc: u32, lanes: u32) -> Verdict {
         self.reads_clock = true;
         self.note(mix(pc.into(), lanes.into()), 0, false, true, Vec::new)
@@ -95,6 +111,8 @@ impl Spin {
         if !strong && self.reads.is_empty() {
             return Verdict::Nothing;
         }
+        // The members of a multicast address cannot be watched through it.
+        let watchable = strong && !shared && !matches!(access.kind, AccessKind::MultimemLoad(_));
         let lanes = access.site.lanes;
         let (mut place, mut values) = (mix(mix(1, pc.into()), lanes.0.into()), 0);
         each_lane!(lane in lanes.0 => {
@@ -104,7 +122,7 @@ impl Spin {
         self.note(place, values, shared, strong, || {
             let watch =
                 |lane: usize| Watch { address: access.addresses[lane], size: access.size, value: data[lane] };
-            let mut watches: Vec<_> = if strong && !shared { lanes.map(watch).collect() } else { Vec::new() };
+            let mut watches: Vec<_> = if watchable { lanes.map(watch).collect() } else { Vec::new() };
             watches.dedup();
             watches
         })
@@ -119,6 +137,9 @@ impl Spin {
         watches: impl FnOnce() -> Vec<Watch>,
     ) -> Verdict {
         self.now += 1;
+        if strong {
+            self.last_strong = self.now;
+        }
         let found = match self.reads.get(self.cursor) {
             Some(read) if read.place == place => Some(self.cursor),
             _ => self.reads.iter().position(|read| read.place == place),

@@ -106,19 +106,13 @@ impl Turn<'_> {
                     return Ok(self.suspend(group, lanes, Wait::Sleeping(time.min(1_000_000))));
                 }
                 &Op::Branch(target) => {
-                    let alone = lanes == group.lanes;
-                    let yields = target <= self.pc && self.count_lap(lanes);
-                    if alone && !yields {
+                    let wait = if target <= self.pc { self.count_lap(lanes) } else { Wait::Ready };
+                    if lanes == group.lanes && matches!(wait, Wait::Ready) {
                         group.pc = target;
                         continue;
                     }
                     self.warp.add(Group { lanes: group.lanes & !lanes, ..group });
-                    self.warp.add(Group {
-                        pc: target,
-                        lanes,
-                        wait: if yields { Wait::Yielded } else { Wait::Ready },
-                        ..group
-                    });
+                    self.warp.add(Group { pc: target, lanes, wait, ..group });
                     return Ok(false);
                 }
                 _ => {
@@ -163,16 +157,24 @@ impl Turn<'_> {
         false
     }
 
-    /// Returns whether lanes that go round a loop should now let the others run.
-    fn count_lap(&mut self, lanes: u32) -> bool {
-        if lanes == self.warp.live {
-            return false;
-        }
+    /// Decides how lanes that go round a loop continue.
+    fn count_lap(&mut self, lanes: u32) -> Wait {
         self.warp.laps = (self.warp.laps + 1) % LAPS_BEFORE_YIELDING;
-        if self.warp.laps == 0 && !self.warp.spin.is_pushed() {
-            self.warp.wake();
+        if self.warp.laps < LAPS_BEFORE_YIELDING - 2 {
+            return Wait::Ready;
         }
-        self.warp.laps == 0
+        let is_last = self.warp.laps == LAPS_BEFORE_YIELDING - 1;
+        let rows = self.warp.registers.rows.iter().flat_map(|row| Lanes(lanes).map(|lane| row[lane]));
+        if self.warp.spin.repeats_state(self.pc, rows, is_last) {
+            return Wait::Parked;
+        }
+        if is_last && lanes != self.warp.live {
+            if !self.warp.spin.is_pushed() {
+                self.warp.wake();
+            }
+            return Wait::Yielded;
+        }
+        Wait::Ready
     }
 
     /// Returns whether the lanes should park.

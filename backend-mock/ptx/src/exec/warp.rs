@@ -13,7 +13,7 @@ pub enum Wait {
     Ready,
     /// Runs when no other group can.
     Yielded,
-    /// Past the instruction at which it stopped, as is `Parked`.
+    /// Past its `nanosleep`.
     Sleeping(u32),
     Parked,
     /// At a shuffle, a vote or the like, for other lanes.

@@ -43,6 +43,24 @@ fn a_wait_that_nobody_ends_is_a_deadlock() {
 }
 
 #[test]
+fn a_wait_that_the_compiler_emptied_is_a_deadlock() {
+    let body = "ld.acquire.gpu.u32 %r0, [%out]; setp.eq.u32 %p0, %r0, 0; wait: @%p0 bra wait;";
+    assert_eq!(run_with("", body, 32), Err(Failure::Deadlock));
+}
+
+#[test]
+fn a_wait_on_plain_or_multicast_loads_parks_and_still_ends() {
+    for load in ["ld.global.u32", "multimem.ld_reduce.acquire.sys.add.u32"] {
+        let mut setup = Setup::of(&WAIT.replace("ld.acquire.sys.u32", load), 32);
+        assert_eq!(setup.run(10_000), Err(Failure::Deadlock));
+        let mut block = setup.launch.block(0);
+        block.run(0, 10_000, &mut setup.machine).unwrap();
+        setup.machine.bytes(setup.out, 1).unwrap()[0] = 1;
+        assert_eq!(block.run(0, 10_000, &mut setup.machine).unwrap().state, WarpState::Exited);
+    }
+}
+
+#[test]
 fn a_bounded_poll_counts_every_round() {
     let out = run(
         "mov.u32 %r1, 0; wait: ld.volatile.u32 %r0, [%out+4]; nanosleep.u32 50; add.u32 %r1, %r1, 1;
