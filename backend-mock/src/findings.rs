@@ -226,8 +226,10 @@ impl fmt::Display for Report {
 
 impl std::error::Error for Report {}
 
-impl From<Report> for Error {
-    fn from(report: Report) -> Self {
-        Error::new(ErrorKind::CheckFailed, report.to_string())
+impl Report {
+    /// The report as an [`ErrorKind::CheckFailed`].
+    // Not `From`: a second conversion to `Error` would break type inference in crates that enable the mock.
+    pub fn into_error(self) -> Error {
+        Error::new(ErrorKind::CheckFailed, self.to_string())
     }
 }

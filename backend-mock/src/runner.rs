@@ -70,7 +70,7 @@ impl<T> Run<T> {
 
     /// What [`Mock::run`] would have returned. A panic of the program is resumed here.
     pub fn into_result(self) -> Result<T> {
-        self.conclude()?.map_err(Error::from)
+        self.conclude()?.map_err(Report::into_error)
     }
 
     /// Findings come first: the program's own error or panic most likely follows from them.
@@ -150,7 +150,7 @@ impl Mock {
         schedules: u64,
         program: impl Fn(Team) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.find(schedules, program)?.map_or(Ok(()), |report| Err(report.into()))
+        self.find(schedules, program)?.map_or(Ok(()), |report| Err(report.into_error()))
     }
 
     /// As [`explore`](Self::explore), with the findings of the first schedule that has any as a value.
@@ -211,7 +211,7 @@ impl Mock {
         schedules: u64,
         program: impl Fn(&Platform) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.find_platform(schedules, program)?.map_or(Ok(()), |report| Err(report.into()))
+        self.find_platform(schedules, program)?.map_or(Ok(()), |report| Err(report.into_error()))
     }
 
     /// As [`find`](Self::find), for a program that is given the platform.

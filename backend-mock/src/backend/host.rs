@@ -223,7 +223,7 @@ impl Inspector for MockBackend {
     fn host_load(&self, address: Address) {
         let mut locked = self.machine.lock();
         locked.host_access(address, 8, Mode::atomic(AccessKind::Read, Ordering::Acquire, 8));
-        locked.polled_in_vain();
+        locked.polled_in_vain(None);
     }
 
     fn release(&self, key: usize) {

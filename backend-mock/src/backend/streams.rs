@@ -232,7 +232,7 @@ unsafe impl Events for MockBackend {
             }
         };
         match (marker.reached.get(), locked.caller.aside) {
-            (None, _) => locked.polled_in_vain(),
+            (None, _) => locked.polled_in_vain(Some(&marker)),
             (Some(Err(error)), _) => return Err(error.clone()),
             (Some(Ok(_)), _) if locked.world.checker.is_none() => {}
             (Some(Ok(reached)), Some(key)) => locked.monitors.entry(key).or_default().join(&reached.clock),

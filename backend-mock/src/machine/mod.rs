@@ -28,7 +28,7 @@ pub(crate) use self::world::World;
 use crate::backend::Objects;
 use crate::faults::{Call, Effect, Injector};
 use crate::race::{Agent, AgentId, AgentKind, Clock};
-use crate::work::{Command, Origin, WaitEvent};
+use crate::work::{Command, Marker, Origin, WaitEvent};
 use crate::{Checks, Mock};
 
 /// A stream with this much queued is run by the thread that queues more, so that memory stays bounded.
@@ -214,9 +214,12 @@ impl Locked<'_> {
     }
 
     /// Notes that the calling thread looked for something that was not there.
-    pub fn polled_in_vain(&mut self) {
-        if let (Some(task), false) = (self.caller.task, self.caller.polling) {
-            self.tasks[task].fruitless_polls += 1;
+    pub fn polled_in_vain(&mut self, event: Option<&Arc<Marker>>) {
+        let Caller { task, polling, aside, .. } = self.caller;
+        let Some(task) = task.map(|task| &mut self.tasks[task]) else { return };
+        task.fruitless_polls += u32::from(!polling);
+        if event.is_some() && aside.is_none() {
+            task.awaited = event.cloned();
         }
     }
 }

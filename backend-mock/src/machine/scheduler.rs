@@ -252,7 +252,7 @@ impl Machine {
             return true;
         }
         let mut state = self.state.lock();
-        state.tasks[me].fruitless_polls = 0;
+        (state.tasks[me].fruitless_polls, state.tasks[me].awaited) = (0, None);
         self.block(&mut state, me, &wait, Some(ready))
     }
 

@@ -208,7 +208,10 @@ impl State {
                 || (task.kind == ThreadKind::Program && task.rank.is_some())
             {
                 // SAFETY: the owner stays in its wait while its phase says so, and the machine is locked.
-                let waits_for = unsafe { &**what }.to_string();
+                let mut waits_for = unsafe { &**what }.to_string();
+                if let Some(event) = task.awaited.as_ref().filter(|event| !event.is_reached()) {
+                    waits_for += &format!(" ({})", event.place());
+                }
                 let freeing = task.held_by.iter().any(|marker| !marker.is_reached());
                 let cause = if freeing { DeadlockCause::Free } else { DeadlockCause::Waits };
                 waiters.push((cause, Waiter { culprit: task.culprit(), waits_for }));

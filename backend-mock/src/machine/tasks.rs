@@ -62,6 +62,8 @@ pub(crate) struct Task {
     /// The kernels that a free of this thread still waits for.
     pub held_by: Vec<Arc<Marker>>,
     pub fruitless_polls: u32,
+    /// The event that it last found pending, to say which stream it waits for.
+    pub awaited: Option<Arc<Marker>>,
     thread: Option<rustix::thread::Pid>,
 }
 
@@ -204,6 +206,7 @@ impl Machine {
             woken: Ok(true),
             held_by: Vec::new(),
             fruitless_polls: 0,
+            awaited: None,
             thread: None,
         });
         locked.tasks.live.push(index);

@@ -26,7 +26,17 @@ fn wait_in_vain(platform: &Platform) -> Result<()> {
 fn a_report_says_who_waits_for_what() {
     let found = deadlock(Mock::new(), wait_in_vain);
     assert_eq!(found.cause, DeadlockCause::Waits);
-    assert_mentions(found, &["Stream::synchronize", "kernel `await`", "PTX line", "bytes 8..16 of `flag` (now 0)", "deadlocks.rs"]);
+    assert_mentions(
+        found,
+        &[
+            "Stream::synchronize",
+            "(stream 0)",
+            "kernel `await`",
+            "PTX line",
+            "bytes 8..16 of `flag` (now 0)",
+            "deadlocks.rs",
+        ],
+    );
 }
 
 #[test]
@@ -41,7 +51,10 @@ fn ranks_that_wait_for_each_other_are_both_named() -> Result<()> {
     })?;
     let Finding::Deadlock(found) = &report.unwrap().findings[0] else { panic!("not a deadlock") };
     assert_eq!(found.finished_ranks, [2]);
-    assert_mentions(found, &["rank 0, stream", "rank 1, stream", "(now 0) to reach 1", "rank 2 has returned"]);
+    assert_mentions(
+        found,
+        &["rank 0, stream", "rank 1, stream", "(now 0) to reach 1", "rank 2 has returned"],
+    );
     Ok(())
 }
 
@@ -72,9 +85,11 @@ fn a_short_deadline_that_ends_the_run_is_explained() -> Result<()> {
     let mock = Mock::new().ranks(2).team_options(TeamOptions::new().timeout(Duration::from_millis(50)));
     let report = mock.find(1, |team| match team.rank() {
         0 => team.host_barrier(),
-        _ => wait_in_vain(team.platform()),
+        _ => {
+            team.platform().wait_for(&"a letter", Duration::from_secs(1), || Ok(team.check().err().map(drop)))
+        }
     })?;
-    assert_mentions(report.unwrap(), &["deadlock", "Team::host_barrier"]);
+    assert_mentions(report.unwrap(), &["deadlock", "Team::host_barrier", "waits for a letter"]);
     Ok(())
 }
 
@@ -136,7 +151,10 @@ fn only_so_many_blocks_are_resident() -> Result<()> {
         let found = deadlock(mock.clone(), meet(shape(fitting + 1)));
         assert_eq!(found.cause, DeadlockCause::ResidentBlocks);
         assert_mentions(found, &[&format!("1 of its {} blocks", fitting + 1)]);
-        assert!(mock.run_platform(meet(shape(fitting + 1).cooperative())).is_err_and(|error| error.kind() != ErrorKind::CheckFailed));
+        assert!(
+            mock.run_platform(meet(shape(fitting + 1).cooperative()))
+                .is_err_and(|error| error.kind() != ErrorKind::CheckFailed)
+        );
     }
     Ok(())
 }
@@ -172,7 +190,10 @@ fn streams_meet(count: u64) -> impl Fn(&Platform) -> Result<()> {
 #[test]
 fn only_so_many_streams_can_block() -> Result<()> {
     Mock::new().hardware_queues(4).explore_platform(4, streams_meet(4))?;
-    assert_eq!(deadlock(Mock::new().hardware_queues(4), streams_meet(5)).cause, DeadlockCause::HardwareQueues);
+    assert_eq!(
+        deadlock(Mock::new().hardware_queues(4), streams_meet(5)).cause,
+        DeadlockCause::HardwareQueues
+    );
     Ok(())
 }
 

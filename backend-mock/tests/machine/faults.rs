@@ -31,8 +31,13 @@ fn the_kth_call_of_one_rank_fails() -> Result<()> {
 #[test]
 fn memory_runs_out() -> Result<()> {
     let big = |team: &Team| team.device().alloc::<u8>(256 << 20).err().map(|error| error.kind());
-    assert_eq!(Mock::new().memory(128 << 20).run(move |team| Ok(big(&team)))?, [Some(ErrorKind::OutOfMemory)]);
-    let kinds = Mock::new().ranks(2).run(move |team| inject(&team, Fault::out_of_memory().on_rank(1)).map(|()| big(&team)))?;
+    assert_eq!(
+        Mock::new().memory(128 << 20).run(move |team| Ok(big(&team)))?,
+        [Some(ErrorKind::OutOfMemory)]
+    );
+    let kinds = Mock::new()
+        .ranks(2)
+        .run(move |team| inject(&team, Fault::out_of_memory().on_rank(1)).map(|()| big(&team)))?;
     assert_eq!(kinds, [None, Some(ErrorKind::OutOfMemory)]);
     Ok(())
 }
@@ -59,7 +64,10 @@ fn a_killed_ranks_waiting_kernel_goes_with_it() -> Result<()> {
 #[test]
 fn a_delayed_rank_holds_up_the_others() -> Result<()> {
     let late = Fault::delay(1, Duration::from_secs(60)).at(Call::Api("Team::host_barrier"));
-    let times = Mock::new().ranks(2).inject(late).run(|team| team.host_barrier().map(|()| team.platform().now().as_secs()))?;
+    let times = Mock::new()
+        .ranks(2)
+        .inject(late)
+        .run(|team| team.host_barrier().map(|()| team.platform().now().as_secs()))?;
     assert_eq!(times, [60, 60]);
     Ok(())
 }

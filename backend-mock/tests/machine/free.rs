@@ -58,7 +58,8 @@ fn a_memory_error_loses_the_device_and_says_why() -> Result<()> {
 #[test]
 fn races_between_streams_are_found_on_request() -> Result<()> {
     let platform = Mock::new().checks(Checks::all()).platform()?;
-    let (one, other, mock) = (first_stream(&platform)?, first_stream(&platform)?, MockBackend::of(&platform).unwrap());
+    let (one, other, mock) =
+        (first_stream(&platform)?, first_stream(&platform)?, MockBackend::of(&platform).unwrap());
     let mut value = platform.device(0)?.alloc::<u32>(1)?;
     one.fill(&mut value, 1).and(other.fill(&mut value, 2))?;
     one.synchronize().and(other.synchronize())?;
@@ -69,10 +70,13 @@ fn races_between_streams_are_found_on_request() -> Result<()> {
 #[test]
 fn no_thread_or_descriptor_outlives_the_platform() -> Result<()> {
     if !is_child() {
-        assert!(child("free::no_thread_or_descriptor_outlives_the_platform").output().unwrap().status.success());
+        assert!(
+            child("free::no_thread_or_descriptor_outlives_the_platform").output().unwrap().status.success()
+        );
         return Ok(());
     }
-    let counts = || ["task", "fd"].map(|kind| std::fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
+    let counts =
+        || ["task", "fd"].map(|kind| std::fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
     let (before, platform) = (counts(), Mock::new().devices(2).platform()?);
     Team::threads(&platform, 2, |team| team.zeros::<u8>(100).map(drop))?;
     platform.settle(Duration::from_secs(60))?;
@@ -94,13 +98,18 @@ fn two_processes_share_atomics_signals_and_multicast() -> Result<()> {
         if is_child() {
             (team, process) = (Team::from_env(&platform)?, None);
             let descriptor = std::io::stdin().as_fd().try_clone_to_owned().ok();
-            group = backend.import_multicast(1, &Exported { bytes: team.all_gather_bytes(&[])?.remove(0), descriptor })?;
+            group = backend.import_multicast(
+                1,
+                &Exported { bytes: team.all_gather_bytes(&[])?.remove(0), descriptor },
+            )?;
         } else {
             group = backend.create_multicast(0, 2, BYTES, Sharing::Machine)?;
             let (id, exported) = (TeamId::new()?, backend.export_multicast(group)?);
             let mut command = child("free::two_processes_share_atomics_signals_and_multicast");
-            process = Some(command.envs(id.environment(1, 2)).stdin(exported.descriptor.unwrap()).spawn().unwrap());
-            team = symgpu_hal::TeamOptions::new().timeout(Duration::from_secs(60)).join(&platform, &id, 0, 2)?;
+            process =
+                Some(command.envs(id.environment(1, 2)).stdin(exported.descriptor.unwrap()).spawn().unwrap());
+            team =
+                symgpu_hal::TeamOptions::new().timeout(Duration::from_secs(60)).join(&platform, &id, 0, 2)?;
             team.all_gather_bytes(&exported.bytes)?;
         }
         backend.add_multicast_device(group, team.rank())?;

@@ -5,7 +5,10 @@ use symgpu_mock::{Cause, Checks, Finding, MemoryError, MemoryErrorKind, Mock};
 
 use crate::support::*;
 
-fn memory_error(mock: Mock, program: impl Fn(&Platform) -> Result<()> + Send + Sync + 'static) -> MemoryError {
+fn memory_error(
+    mock: Mock,
+    program: impl Fn(&Platform) -> Result<()> + Send + Sync + 'static,
+) -> MemoryError {
     match finding(mock, program) {
         Finding::Memory(error) => error,
         other => panic!("not a memory error: {other}"),
@@ -25,7 +28,10 @@ fn an_access_just_past_a_buffer_is_caught() -> Result<()> {
     Mock::new().run_platform(store_at(96))?;
     let error = memory_error(Mock::new(), store_at(100));
     assert_eq!((error.kind, error.buffer.as_deref()), (MemoryErrorKind::OutOfBounds, Some("target")));
-    assert_mentions(Finding::Memory(error), &["bytes 100..104", "has 100 bytes", "store_at", "PTX line", "memory.rs"]);
+    assert_mentions(
+        Finding::Memory(error),
+        &["bytes 100..104", "has 100 bytes", "store_at", "PTX line", "memory.rs"],
+    );
     Ok(())
 }
 
@@ -101,7 +107,10 @@ fn read_fresh(platform: &Platform) -> Result<Vec<u32>> {
 fn fresh_memory_is_neither_written_nor_zero() -> Result<()> {
     let found = finding(Mock::new(), |platform| read_fresh(platform).map(drop));
     assert!(matches!(found, Finding::Race(read) if read.cause == Cause::Unwritten && read.buffer == "fresh"));
-    assert_eq!(Mock::new().checks(Checks::all().unwritten(false)).run_platform(read_fresh)?, [0x7f7f_7f80; 4]);
+    assert_eq!(
+        Mock::new().checks(Checks::all().unwritten(false)).run_platform(read_fresh)?,
+        [0x7f7f_7f80; 4]
+    );
     Ok(())
 }
 
@@ -120,13 +129,23 @@ fn leaks_are_named() -> Result<()> {
         std::mem::forget(first_stream(platform)?.zeros::<u32>(5)?.labelled("kept"));
         Ok(())
     };
-    assert!(matches!(finding(Mock::new(), leak), Finding::Leak(leaks) if leaks.contains(&"`kept`, 20 bytes".into())));
+    assert!(
+        matches!(finding(Mock::new(), leak), Finding::Leak(leaks) if leaks.contains(&"`kept`, 20 bytes".into()))
+    );
     Mock::new().checks(Checks::all().leaks(false)).run_platform(leak)
 }
 
 #[test]
 fn gigabytes_cost_nothing_until_touched() -> Result<()> {
-    let resident_pages = || std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse::<usize>().unwrap();
+    let resident_pages = || {
+        std::fs::read_to_string("/proc/self/statm")
+            .unwrap()
+            .split(' ')
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
     Mock::new().run_platform(move |platform| {
         let (stream, len) = (first_stream(platform)?, (1 << 32) + 17);
         let (mut source, mut target) = (stream.alloc::<u8>(len)?, stream.alloc::<u8>(len)?);

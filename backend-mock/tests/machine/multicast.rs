@@ -24,7 +24,11 @@ impl Member {
         // SAFETY: the handles are live, and the mock refuses a wrong order.
         unsafe {
             backend.bind_multicast(group, segment, BYTES)?;
-            Ok(Self { segment, own: backend.map_segment(segment, BYTES, device)?, all: backend.map_multicast(group, BYTES, device)? })
+            Ok(Self {
+                segment,
+                own: backend.map_segment(segment, BYTES, device)?,
+                all: backend.map_multicast(group, BYTES, device)?,
+            })
         }
     }
 
@@ -45,7 +49,9 @@ fn with_group<T>(platform: &Platform, body: impl FnOnce(&[Member]) -> Result<T>)
     let group = backend.create_multicast(0, devices, BYTES, Sharing::Process)?;
     // SAFETY: the group is live.
     (0..devices).try_for_each(|device| unsafe { backend.add_multicast_device(group, device) })?;
-    let members = (0..devices).map(|device| Member::bind(platform, group, device, Sharing::Process)).collect::<Result<Vec<_>>>()?;
+    let members = (0..devices)
+        .map(|device| Member::bind(platform, group, device, Sharing::Process))
+        .collect::<Result<Vec<_>>>()?;
     let result = body(&members)?;
     members.into_iter().try_for_each(|member| member.release(platform, group))?;
     // SAFETY: its mappings and bindings are gone.
@@ -85,7 +91,9 @@ fn the_order_of_summation_varies_by_seed() -> Result<()> {
     let sum = |seed| {
         Mock::new().devices(3).seed(seed).run_platform(|platform| {
             with_group(platform, |members| {
-                (0..3).try_for_each(|device| store_own(platform, device, members[device].own, [1e30, 1.0, -1e30][device]))?;
+                (0..3).try_for_each(|device| {
+                    store_own(platform, device, members[device].own, [1e30, 1.0, -1e30][device])
+                })?;
                 Ok(load_sum(platform, 0, members[0].all)? as u32)
             })
         })
@@ -101,7 +109,9 @@ fn each_kind_of_address_takes_only_its_own_instructions() {
         |platform, member| store_own(platform, 0, member.all, 1.0),
     ];
     for misuse in misuses {
-        let found = finding(Mock::new().devices(2), move |platform| with_group(platform, |members| misuse(platform, &members[0])));
+        let found = finding(Mock::new().devices(2), move |platform| {
+            with_group(platform, |members| misuse(platform, &members[0]))
+        });
         assert!(matches!(found, Finding::Memory(error) if error.kind == MemoryErrorKind::Multicast));
     }
 }
@@ -133,6 +143,7 @@ fn the_order_of_set_up_is_enforced() -> Result<()> {
 
 #[test]
 fn multicast_can_be_taken_away() {
-    let result = Mock::new().devices(2).multicast(false).run_platform(|platform| with_group(platform, |_| Ok(())));
+    let result =
+        Mock::new().devices(2).multicast(false).run_platform(|platform| with_group(platform, |_| Ok(())));
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Unsupported);
 }

@@ -73,7 +73,8 @@ fn a_race_is_reported_in_place_of_the_panic_that_it_caused() {
 
 #[test]
 fn the_programs_own_error_is_returned() {
-    let program = |team: Team| if team.rank() == 1 { Err(Error::invalid("mine")) } else { team.host_barrier() };
+    let program =
+        |team: Team| if team.rank() == 1 { Err(Error::invalid("mine")) } else { team.host_barrier() };
     assert_eq!(Mock::new().ranks(2).explore(3, program).unwrap_err().cause(), "mine");
 }
 
@@ -84,10 +85,15 @@ fn a_panic_prints_the_seed_that_replays_it() {
         return Mock::new().explore(200, picky).unwrap();
     }
     let run = |seed: &str| {
-        let output = child("schedules::a_panic_prints_the_seed_that_replays_it").env("SYMGPU_SEED", seed).output().unwrap();
+        let output = child("schedules::a_panic_prints_the_seed_that_replays_it")
+            .env("SYMGPU_SEED", seed)
+            .output()
+            .unwrap();
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     };
-    let line = |text: &str, marker: &str| text.split(marker).nth(1).and_then(|rest| rest.lines().next()).unwrap().to_owned();
+    let line = |text: &str, marker: &str| {
+        text.split(marker).nth(1).and_then(|rest| rest.lines().next()).unwrap().to_owned()
+    };
     let (passed, explored) = run("");
     assert!(!passed);
     let (passed, replayed) = run(&line(&explored, "SYMGPU_SEED="));
@@ -141,7 +147,9 @@ fn a_rank_at_its_own_barrier_is_reported() -> Result<()> {
     let barrier = Arc::new(Barrier::new(3));
     let mock = Mock::new().ranks(3).blocked_limit(Duration::from_millis(100));
     let report = mock.find(1, move |_| Ok(_ = barrier.wait()))?.unwrap();
-    assert!(matches!(&report.findings[..], [Finding::BlockedOutside(waiter)] if waiter.culprit.rank.is_some()));
+    assert!(
+        matches!(&report.findings[..], [Finding::BlockedOutside(waiter)] if waiter.culprit.rank.is_some())
+    );
     assert_mentions(report, &["blocked outside the HAL", "after Team::threads"]);
     Ok(())
 }

@@ -26,7 +26,9 @@ fn on_three(threads: u32) -> impl Fn(&Platform) -> Result<()> {
 fn a_stand_in_replaces_the_kernel_and_is_checked() -> Result<()> {
     let mock = Mock::new().stand_in("add_one", double);
     mock.explore_platform(4, on_three(3))?;
-    assert!(matches!(finding(mock, on_three(4)), Finding::Memory(error) if error.kind == MemoryErrorKind::OutOfBounds));
+    assert!(
+        matches!(finding(mock, on_three(4)), Finding::Memory(error) if error.kind == MemoryErrorKind::OutOfBounds)
+    );
     Ok(())
 }
 
@@ -38,7 +40,8 @@ fn a_stand_in_needs_no_ptx_and_replays_in_a_graph() -> Result<()> {
         assert_eq!(module.kernel("other").unwrap_err().kind(), ErrorKind::InvalidKernel);
         let (kernel, values) = (module.kernel("double")?, stream.upload(&[1u32])?);
         // SAFETY: the stand-in takes one buffer.
-        let graph = stream.capture(|stream| unsafe { stream.launch(&kernel, Launch::new(1, 1), &[&values]) })?;
+        let graph =
+            stream.capture(|stream| unsafe { stream.launch(&kernel, Launch::new(1, 1), &[&values]) })?;
         (0..3).try_for_each(|_| stream.replay(&graph))?;
         assert_eq!(stream.download(&values)?, [8]);
         Ok(())
@@ -68,7 +71,11 @@ fn a_stand_ins_signal_orders_its_writes() -> Result<()> {
 
 #[test]
 fn a_stand_in_that_fails_is_a_finding() {
-    let found = finding(Mock::new().stand_in("add_one", |call| call.argument::<u32>(0).map(drop)), on_three(3));
+    let found =
+        finding(Mock::new().stand_in("add_one", |call| call.argument::<u32>(0).map(drop)), on_three(3));
     assert_mentions(found, &["argument 0 has 8 bytes, not 4"]);
-    assert_mentions(finding(Mock::new().stand_in("add_one", |_| panic!("oh no")), on_three(3)), &["add_one", "oh no"]);
+    assert_mentions(
+        finding(Mock::new().stand_in("add_one", |_| panic!("oh no")), on_three(3)),
+        &["add_one", "oh no"],
+    );
 }

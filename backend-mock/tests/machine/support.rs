@@ -8,7 +8,13 @@ use symgpu_mock::{Finding, Mock};
 pub const PTX: &str = include_str!("kernels.ptx");
 
 pub fn kernel(device: &Device, name: &str) -> Result<Kernel> {
-    device.load_ptx(if name.ends_with("_all") || name == "load_sum" { include_str!("multimem.ptx") } else { PTX })?.kernel(name)
+    device
+        .load_ptx(if name.ends_with("_all") || name == "load_sum" {
+            include_str!("multimem.ptx")
+        } else {
+            PTX
+        })?
+        .kernel(name)
 }
 
 #[track_caller]
