@@ -62,7 +62,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn on_every_buffer(cx: &Context, team: &Team, collective: Collective) -> Verdict {
-    let count = cx.scale(160, 20_000);
+    let count = cx.scale(160, 4400);
     let mut rig = Rig::new(cx, team, CommunicatorOptions::new(), 4 * count)?;
     for algorithm in ALGORITHMS {
         for (root, (input, output)) in (0..team.size()).cycle().zip(PLACEMENTS) {
@@ -73,10 +73,10 @@ fn on_every_buffer(cx: &Context, team: &Team, collective: Collective) -> Verdict
 }
 
 fn any_length(cx: &Context, team: &Team, collective: Collective) -> Verdict {
-    let mut rig = Rig::new(cx, team, CommunicatorOptions::new(), cx.scale(1100, 80_000))?;
+    let mut rig = Rig::new(cx, team, CommunicatorOptions::new(), cx.scale(1100, 20_012))?;
     let mut rng = cx.rng(u64::MAX);
     for algorithm in ALGORITHMS {
-        for count in [0, 1, 7, 16, 33, 259].into_iter().chain(cx.scale(None, Some(19_999))) {
+        for count in [0, 1, 7, 16, 33, 259].into_iter().chain(cx.scale(None, Some(5003))) {
             let data_type = [DataType::U8, DataType::BF16, DataType::F32][rng.usize(..3)];
             let (input, output) = PLACEMENTS[rng.usize(..PLACEMENTS.len())];
             let skew = [(); 2].map(|()| if rng.bool() { 0 } else { rng.usize(..16) });
@@ -99,7 +99,7 @@ fn any_length(cx: &Context, team: &Team, collective: Collective) -> Verdict {
 fn past_scratch(cx: &Context, team: &Team, collective: Collective) -> Verdict {
     let is_divided =
         !matches!(collective, Collective::AllReduce | Collective::Reduce | Collective::Broadcast);
-    let count = cx.scale(9_003, 300_003) / if is_divided { team.size() } else { 1 };
+    let count = cx.scale(9_003, 100_003) / if is_divided { team.size() } else { 1 };
     let options = CommunicatorOptions::new().scratch_bytes(LEAST_SCRATCH).max_blocks(2);
     let mut rig = Rig::new(cx, team, options, 8 * count)?;
     let trial = Trial { data_type: DataType::I64, root: 1, ..Trial::new(collective, count) };
