@@ -6,6 +6,8 @@ use std::{env, fs, io};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let root = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
+    // `inventory::submit!` names a target that older compilers do not know.
+    println!("cargo::rustc-check-cfg=cfg(target_os, values(\"qnx\"))");
     let mut tables = String::new();
     for (table, folder) in [("HEADERS", "include"), ("SOURCES", "device"), ("PTX", "ptx")] {
         println!("cargo::rerun-if-changed={folder}");

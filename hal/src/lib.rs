@@ -46,4 +46,5 @@ pub mod extend {
     pub use crate::kernel::arguments::Arguments;
     pub use crate::lifetime::{Fate, Held, Serial, Usage};
     pub use crate::memory::words::HostWords;
+    pub use crate::team::for_libraries::*;
 }

@@ -19,10 +19,11 @@ use super::handle::{Presence, Rank, Team};
 use super::health::Health;
 use super::member::Roster;
 use super::mesh::Mesh;
+use super::preload::Preload;
 use super::segment::{PAGE, Workshop, least_common_multiple};
 use super::socket::Listener;
 use super::watchdog::Watchdog;
-use super::{Member, Preload, TeamId, TeamOptions, registry};
+use super::{Member, TeamId, TeamOptions, registry};
 use crate::lifetime::{Held, Serial, Usage};
 use crate::{Device, Error, ErrorKind, Result, Stream};
 

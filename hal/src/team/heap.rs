@@ -231,12 +231,6 @@ impl Team {
         })
     }
 
-    /// The heap's blocks, for work that runs without the team's handle.
-    #[allow(dead_code)]
-    pub(crate) fn ledger(&self) -> &Arc<parking_lot::Mutex<super::ledger::Ledger>> {
-        &self.0.heap
-    }
-
     /// How large the heap is, and how much of it is in use.
     pub fn heap_usage(&self) -> HeapUsage {
         self.0.heap.lock().usage

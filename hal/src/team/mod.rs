@@ -4,17 +4,19 @@
 //! Sockets serve only to [`join`], to pass descriptors, and to let the [`watchdog`] notice a death.
 
 pub(crate) mod agreement;
+#[allow(dead_code)]
+mod anchor;
 mod blocks;
 pub(crate) mod buffer;
-pub(crate) mod card;
+mod card;
 mod control;
 mod form;
 mod gates;
-pub(crate) mod handle;
+mod handle;
 mod health;
 pub(crate) mod heap;
 mod join;
-pub(crate) mod ledger;
+mod ledger;
 mod member;
 mod mesh;
 mod options;
@@ -26,17 +28,25 @@ mod split;
 mod threads;
 mod watchdog;
 
-pub use buffer::{Located, Signal, Symmetric, SymmetricBuffer};
-pub use card::Reservation;
-pub use handle::{Team, TeamHandle};
+#[allow(unused_imports)]
+pub(crate) use anchor::Anchor;
+pub use buffer::{Signal, Symmetric, SymmetricBuffer};
+pub use handle::Team;
 pub use heap::AllocOptions;
 pub use join::{Bootstrap, Job, TeamId, bootstrap_fn};
 pub use ledger::HeapUsage;
 pub use member::Member;
 pub use options::TeamOptions;
-pub use preload::Preload;
-pub use segment::SymmetricHandle;
+
 pub use split::Grid;
+
+pub(crate) mod for_libraries {
+    pub use super::buffer::Located;
+    pub use super::card::Reservation;
+    pub use super::handle::TeamHandle;
+    pub use super::preload::Preload;
+    pub use super::segment::SymmetricHandle;
+}
 
 /// The most ranks of a team on one machine.
 pub const MAX_RANKS: usize = 64;

@@ -1,11 +1,9 @@
 //! The kernels of `device/one_sided.cu`, and what their launches use.
 
-#![allow(unexpected_cfgs, reason = "`inventory::submit!` names targets that older compilers do not know")]
-
 use std::sync::OnceLock;
 
-use symgpu_hal::extend::{Arguments, Serial};
-use symgpu_hal::{Argument, Device, Kernel, Preload, Result, Team, View};
+use symgpu_hal::extend::{Arguments, Preload, Serial};
+use symgpu_hal::{Argument, Device, Kernel, Result, Team, View};
 
 use crate::library;
 
