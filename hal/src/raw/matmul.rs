@@ -64,12 +64,6 @@ impl MatrixLayout {
         if self.transposed { [self.columns, self.rows] } else { [self.rows, self.columns] }
     }
 
-    /// Where an element lies, in elements from the start. `row` and `column` are within [`shape`](Self::shape).
-    pub fn offset(&self, matrix: usize, row: usize, column: usize) -> usize {
-        let (row, column) = if self.transposed { (column, row) } else { (row, column) };
-        matrix * self.batch_stride + row * self.leading + column
-    }
-
     /// The elements from the first of a batch to just past its last. No dimension is zero.
     pub fn span(&self, batch: usize) -> usize {
         (batch - 1) * self.batch_stride + (self.rows - 1) * self.leading + self.columns

@@ -1,7 +1,7 @@
 //! Many copies in one launch.
 
 use symgpu_hal::extend::Arguments;
-use symgpu_hal::{Argument, Error, ErrorKind, Kernel, Launch, Pinned, Pod, Result, Stream, View};
+use symgpu_hal::{Argument, Device, Error, ErrorKind, Kernel, Launch, Pinned, Pod, Result, Stream, View};
 
 use super::{FILE, THREADS};
 use crate::library;
@@ -30,8 +30,8 @@ impl CopyRange {
 /// A destination and a source of one size.
 pub(super) type Pair<'a> = [View<'a, u8>; 2];
 
-pub(super) fn kernel(stream: &Stream) -> Result<Kernel> {
-    library::kernel(stream.device(), FILE, "many")
+pub(super) fn kernel(device: &Device) -> Result<Kernel> {
+    library::kernel(device, FILE, "many")
 }
 
 pub(super) fn pair<'a, T: Pod>(index: usize, to: View<'a, T>, from: View<'a, T>) -> Result<Pair<'a>> {
@@ -111,7 +111,8 @@ pub(super) fn launch(stream: &Stream, pairs: &[Pair<'_>]) -> Result<()> {
         let parts = to.chunks(share).zip(from.chunks(share));
         rows.extend(parts.map(|(to, from)| [to.address(), from.address(), to.len() as u64, 0]));
     }
-    let (kernel, table) = (kernel(stream)?, Table { rows: stream.device().pinned_from(&rows)?, pairs });
+    let (kernel, table) =
+        (kernel(stream.device())?, Table { rows: stream.device().pinned_from(&rows)?, pairs });
     // SAFETY: each row lies within a pair, whose destination the caller may write.
     unsafe { stream.launch(&kernel, Launch::new(rows.len() as u32, THREADS), &[&table]) }
 }

@@ -1,22 +1,23 @@
 //! Copies that need a kernel: strided ones, and many in one launch.
 
+#![allow(unexpected_cfgs, reason = "`inventory::submit!` names targets that older compilers do not know")]
+
 mod batch;
 mod plan;
 mod strided;
 
 pub use batch::CopyRange;
 pub use strided::StridedCopy;
-use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream, View, ViewMut};
+use symgpu_hal::{AsView, AsViewMut, Pod, Preload, Result, Stream, View, ViewMut};
 
 const FILE: &str = "copies";
 const THREADS: u32 = 256;
 
+// By a rank's first copy, a kernel of its peer may already be waiting for it, and a load would wait for that.
+inventory::submit!(Preload::new(|device| batch::kernel(device).map(drop)));
+
 /// Copies that a kernel makes, between memory of the stream's device and pinned memory. All can be captured.
 pub trait Copies {
-    /// Loads the kernels, which the first copy does otherwise. Loading waits until no work on the device waits for
-    /// a peer, so ranks that share a device call this before any of them starts to wait.
-    fn load_copy_kernels(&self) -> Result<()>;
-
     /// Queues a copy of a box of elements, with any strides and with its axes in any order.
     fn copy_strided<T: Pod, const N: usize>(
         &self,
@@ -41,11 +42,6 @@ pub trait Copies {
 }
 
 impl Copies for Stream {
-    #[track_caller]
-    fn load_copy_kernels(&self) -> Result<()> {
-        self.platform().call("Stream::load_copy_kernels", || batch::kernel(self).map(drop))
-    }
-
     #[track_caller]
     fn copy_strided<T: Pod, const N: usize>(
         &self,

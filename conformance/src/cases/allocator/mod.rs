@@ -1,7 +1,10 @@
 //! The cases of `docs/contract/allocator.md`.
 
+mod caching;
+mod growth;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [caching::cases(), growth::cases()].concat()
 }
