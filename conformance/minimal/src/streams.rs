@@ -79,7 +79,14 @@ unsafe impl Streams for Minimal {
         self.streams.remove(stream.id)
     }
 
-    unsafe fn copy(&self, stream: RawStream, to: Address, from: Address, len: usize, _: Direction) -> Result<()> {
+    unsafe fn copy(
+        &self,
+        stream: RawStream,
+        to: Address,
+        from: Address,
+        len: usize,
+        _: Direction,
+    ) -> Result<()> {
         self.queue(stream, move || {
             // SAFETY: the caller keeps both ranges until the work is done.
             let (to, from) = unsafe { (bytes_at(to, len), bytes_at(from, len)) };

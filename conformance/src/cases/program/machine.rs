@@ -148,13 +148,24 @@ impl Peers {
         &self,
         stream: &Stream,
         lane: usize,
-        mut to: ViewMut<'_, u32>,
+        to: ViewMut<'_, u32>,
         from: View<'_, u32>,
         shift: usize,
         signalled: bool,
     ) -> Result<()> {
-        let _ = (stream, lane, &mut to, from, shift, signalled);
-        Err(Error::unsupported("puts are not built"))
+        let team = self.communicator.team();
+        let (rank, ranks) = (team.rank(), team.size());
+        let (receiver, sender) = ((rank + shift) % ranks, (rank + ranks - shift) % ranks);
+        // After this, the receiver is done with what the put overwrites.
+        team.barrier(stream)?;
+        if !signalled {
+            team.put(stream, &to, &from, receiver)?;
+            return team.barrier(stream);
+        }
+        self.puts.update(|puts| puts + 1);
+        let word = |sender: usize| self.signals.signal(lane * ranks + sender);
+        team.put_signal(stream, &to, &from, word(rank)?, SignalOp::Set(self.puts.get()), receiver)?;
+        team.wait_signal(stream, word(sender)?, Compare::AtLeast, self.puts.get())
     }
 }
 

@@ -44,7 +44,7 @@ fn random_puts_and_collectives_match_the_model(cx: &Context, team: Team) -> Verd
         actions: 60,
         kernels: true,
         graphs: true,
-        puts: false,
+        puts: true,
         ..Shape::default()
     };
     run_programs(cx, &Machine::new(cx, &shape, Some(&team))?, &shape, cx.scale(2, 10))
