@@ -1,5 +1,6 @@
 //! Compiling source with NVRTC.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -27,6 +28,7 @@ impl Nvrtc {
         // SAFETY: the library is NVRTC, and the array has the length that it asked for.
         unsafe {
             let library = Library::find("NVRTC", "SYMGPU_NVRTC_LIBRARY", &candidates)?;
+            load_builtins(&library)?;
             let get_count: unsafe extern "C" fn(*mut i32) -> i32 =
                 library.function("nvrtcGetNumSupportedArchs")?;
             let get_all: unsafe extern "C" fn(*mut i32) -> i32 =
@@ -41,6 +43,22 @@ impl Nvrtc {
             Ok(Self { to_cubin: compiler("CUBIN")?, to_ptx: compiler("PTX")?, targets })
         }
     }
+}
+
+/// NVRTC opens its built-ins by name, which fails in a folder that is off the loader's path, as a wheel's is.
+unsafe fn load_builtins(nvrtc: &Library) -> Result<()> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the caller's library is NVRTC, and the other one is part of it.
+    unsafe {
+        nvrtc.function::<unsafe extern "C" fn(*mut i32, *mut i32) -> i32>("nvrtcVersion")?(
+            &mut major, &mut minor,
+        );
+        let builtins =
+            Path::new(nvrtc.path()).with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        // If they are elsewhere, NVRTC finds them or says so in its log.
+        let _ = Library::open(builtins.as_os_str());
+    }
+    Ok(())
 }
 
 /// A cubin, which also loads on a driver that is older than NVRTC; or PTX, for a device that is newer.

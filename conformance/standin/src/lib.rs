@@ -1,1 +1,33 @@
-//! A stand-in for the CUDA and HIP drivers, for tests.
+//! A stand-in for the CUDA and HIP drivers, for tests: a shared library that runs their calls on the mock.
+//!
+//! It follows the vendors' headers and documents, and for HIP the runtime's source. A call that breaks a
+//! precondition gets the driver's status, and is also noted as a *misuse*, which tests then ask for. It stands in
+//! for NVRTC, hiprtc and comgr too, and gives PTX for all of them, so it proves a backend's host code only.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `SYMGPU_STANDIN_DEVICES` | how many devices there are | 8 |
+//! | `SYMGPU_STANDIN_VERSION` | the driver's version, as that vendor counts | CUDA 13.0, HIP 6.3 |
+//! | `SYMGPU_STANDIN_ARCHITECTURE` | the name that HIP's devices report | `gfx1100` |
+//! | `SYMGPU_STANDIN_NVRTC` | a real NVRTC, for source that has no committed PTX | `libnvrtc.so.12` |
+
+#![allow(non_snake_case, clippy::too_many_arguments)]
+
+mod compiler;
+mod control;
+mod cuda;
+mod driver;
+mod hip;
+
+/// Exports C functions. Each body sees `$call` and gives a [`driver::Reply`], which becomes the status.
+macro_rules! exports {
+    ($call:ident: $vendor:expr; $(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, unused_variables)]
+        unsafe extern "C" fn $name($($arg: $ty),*) -> i32 {
+            // SAFETY: the C caller passes pointers that are valid as the vendor's header describes.
+            crate::driver::enter($vendor, stringify!($name), |$call| unsafe { $body })
+        }
+    )*};
+}
+use exports;

@@ -45,7 +45,12 @@ impl Library {
         Err(unavailable(format!("cannot load {what} ({why}); install it, or set {variable} to its path")))
     }
 
-    unsafe fn open(path: &OsStr) -> Result<Self, String> {
+    /// Loads exactly this file, or gives the loader's message.
+    ///
+    /// # Safety
+    ///
+    /// Loading runs the library's initialisers.
+    pub unsafe fn open(path: &OsStr) -> Result<Self, String> {
         // SAFETY: the caller accepts the initialisers.
         match unsafe { libloading::Library::new(path) } {
             Ok(handle) => Ok(Self { handle: ManuallyDrop::new(handle), path: path.to_string_lossy().into() }),

@@ -1,0 +1,49 @@
+//! One descriptor that carries all of the mock's export: a socket with a message that is only ever peeked at.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+};
+use symgpu_hal::raw::Exported;
+
+use super::status::{INVALID_VALUE, Reply, misuse};
+
+pub(super) struct Parcel {
+    pub is_group: bool,
+    pub bytes: usize,
+    pub exported: Exported,
+}
+
+pub(super) fn pack(parcel: &Parcel) -> Reply<OwnedFd> {
+    let (sender, receiver) = socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let message =
+        [&[parcel.is_group.into()][..], &parcel.bytes.to_ne_bytes(), &parcel.exported.bytes].concat();
+    let descriptors: Vec<_> = parcel.exported.descriptor.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    sendmsg(sender, &[IoSlice::new(&message)], &mut control, SendFlags::empty())?;
+    Ok(receiver)
+}
+
+pub(super) fn unpack(descriptor: BorrowedFd<'_>) -> Reply<Parcel> {
+    let foreign = || misuse(INVALID_VALUE, "the descriptor is not an exported allocation");
+    let mut message = [0; 512];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = recvmsg(descriptor, &mut [IoSliceMut::new(&mut message)], &mut control, flags);
+    let length = received.map_err(|_| foreign())?.bytes;
+    let descriptor = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    let (&is_group, rest) = message[..length].split_first().ok_or_else(foreign)?;
+    let (bytes, rest) = rest.split_first_chunk().ok_or_else(foreign)?;
+    let exported = Exported { bytes: rest.to_vec(), descriptor };
+    Ok(Parcel { is_group: is_group != 0, bytes: usize::from_ne_bytes(*bytes), exported })
+}

@@ -1,0 +1,243 @@
+//! Streams, events, and the work that needs no kernel.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use symgpu_hal::raw::{
+    Address, Direction, Events, Memory, Ordinal, Pattern, Priority, RawEvent, RawPinned, RawStream, Streams,
+    WordOp,
+};
+
+use super::capture::{Destructor, Mark};
+use super::memory::range_of;
+use super::status::*;
+use super::{Call, Handle, MOCK, OBJECTS, Vendor};
+
+const NON_BLOCKING: u32 = 1;
+const DISABLE_TIMING: u32 = 2;
+const GATES: usize = 4096;
+
+#[derive(Clone)]
+pub(super) struct Event {
+    raw: RawEvent,
+    timed: bool,
+    /// The stream of its latest recording.
+    recorded_on: Option<RawStream>,
+    /// Where that recording lies, if in a capture.
+    mark: Option<Mark>,
+}
+
+impl Call {
+    /// The null and the legacy handle name a stream of the current device.
+    pub(super) fn stream(self, handle: Handle) -> Reply<RawStream> {
+        static DEFAULTS: LazyLock<Mutex<HashMap<Ordinal, RawStream>>> = LazyLock::new(Mutex::default);
+        if handle > 1 {
+            return OBJECTS.streams.get(handle);
+        }
+        let (device, mut defaults) = (self.current()?, DEFAULTS.lock());
+        match defaults.get(&device) {
+            Some(&stream) => Ok(stream),
+            None => Ok(*defaults.entry(device).or_insert(MOCK.create_stream(device, Priority::Normal)?)),
+        }
+    }
+
+    /// A stream of the current device, which gets one piece of work.
+    pub(super) fn enqueue(self, handle: Handle, work: impl FnOnce(RawStream) -> Reply) -> Reply {
+        let stream = self.stream(handle)?;
+        self.require_current(stream.device)?;
+        work(stream)?;
+        OBJECTS.captures.lock().add_node(stream);
+        Ok(())
+    }
+
+    pub fn device_of(self, stream: Handle) -> Reply<Ordinal> {
+        Ok(self.stream(stream)?.device)
+    }
+
+    pub fn create_stream(self, flags: u32, priority: i32) -> Reply<Handle> {
+        require(flags == NON_BLOCKING, NOT_SUPPORTED, "the stream would be ordered against the default one")?;
+        let priority = if priority < 0 { Priority::High } else { Priority::Normal };
+        Ok(OBJECTS.streams.insert(MOCK.create_stream(self.current()?, priority)?))
+    }
+
+    pub fn destroy_stream(self, stream: Handle) -> Reply {
+        self.current()?;
+        // SAFETY: the stream was live.
+        Ok(unsafe { MOCK.destroy_stream(OBJECTS.streams.remove(stream)?) }?)
+    }
+
+    pub fn query_stream(self, stream: Handle) -> Reply {
+        require(!self.is_capturing(stream)?, CAPTURE_UNSUPPORTED, "the stream is capturing")?;
+        let marker = Marker::on(self.stream(stream)?)?;
+        if marker.is_reached()? { Ok(()) } else { Err(NOT_READY.into()) }
+    }
+
+    pub fn copy(self, stream: Handle, to: Address, from: Address, bytes: usize) -> Reply {
+        let ends = [range_of(from, bytes)?, range_of(to, bytes)?];
+        let direction = match ends.each_ref().map(|end| end.is_host()) {
+            [true, true] => Direction::HostToHost,
+            [true, false] => Direction::HostToDevice,
+            [false, true] => Direction::DeviceToHost,
+            [false, false] => Direction::DeviceToDevice,
+        };
+        let blocks = self.vendor == Vendor::Cuda
+            && direction == Direction::HostToHost
+            && !self.is_capturing(stream)?;
+        require(!blocks, NOT_SUPPORTED, "a copy between host ranges would wait for the stream")?;
+        require(to.abs_diff(from) >= bytes as u64, INVALID_VALUE, "the ranges overlap")?;
+        self.enqueue(stream, |stream| {
+            let allowed = ends.iter().all(|end| end.allows_copy(stream.device));
+            require(allowed, INVALID_VALUE, "the stream's device has no access to a mapping")?;
+            // SAFETY: both ranges are live.
+            Ok(unsafe { MOCK.copy(stream, to, from, bytes, direction) }?)
+        })
+    }
+
+    pub fn fill(self, stream: Handle, to: Address, pattern: Pattern, count: usize) -> Reply {
+        self.enqueue(stream, |stream| {
+            require_access(stream, to, pattern.width(), count)?;
+            // SAFETY: the range is live.
+            Ok(unsafe { MOCK.fill(stream, to, pattern, count) }?)
+        })
+    }
+
+    pub fn word_ops(self, stream: Handle, ops: &[WordOp]) -> Reply {
+        self.enqueue(stream, |stream| {
+            for WordOp::Write(at, _) | WordOp::WaitEqual(at, _) | WordOp::WaitAtLeast(at, _) in ops {
+                require_access(stream, *at, 8, 1)?;
+            }
+            // SAFETY: the words are live.
+            Ok(ops.chunks(128).try_for_each(|ops| unsafe { MOCK.word_ops(stream, ops) })?)
+        })
+    }
+
+    /// The stream waits at a gate, which a thread opens once it has run the function.
+    pub fn host_function(self, stream: Handle, function: Destructor, data: usize) -> Reply {
+        static WORDS: LazyLock<RawPinned> =
+            LazyLock::new(|| MOCK.allocate_pinned(0, 8 * GATES).expect("no memory"));
+        static TICKETS: AtomicU64 = AtomicU64::new(1);
+        require(!self.is_capturing(stream)?, NOT_SUPPORTED, "host functions in graphs are not modelled")?;
+        let ticket = TICKETS.fetch_add(1, SeqCst);
+        let gate = WORDS.address + ticket % GATES as u64 * 8;
+        self.enqueue(stream, |stream| {
+            let marker = Marker::on(stream)?;
+            // SAFETY: the gate is never freed, and the caller vouches for the function.
+            unsafe {
+                MOCK.word_ops(stream, &[WordOp::WaitEqual(gate, ticket)])?;
+                thread::spawn(move || {
+                    while let Ok(reached) = marker.is_reached() {
+                        if reached {
+                            function(data);
+                            return AtomicU64::from_ptr(gate as *mut u64).store(ticket, SeqCst);
+                        }
+                        thread::sleep(Duration::from_micros(200));
+                    }
+                });
+            }
+            Ok(())
+        })
+    }
+
+    pub fn create_event(self, flags: u32) -> Reply<Handle> {
+        require(flags & !DISABLE_TIMING == 0, NOT_SUPPORTED, "those flags are not modelled")?;
+        let timed = flags == 0;
+        let raw = MOCK.create_event(self.current()?, timed)?;
+        Ok(OBJECTS.events.insert(Event { raw, timed, recorded_on: None, mark: None }))
+    }
+
+    pub fn destroy_event(self, event: Handle) -> Reply {
+        self.current()?;
+        // SAFETY: the event was live.
+        Ok(unsafe { MOCK.destroy_event(OBJECTS.events.remove(event)?.raw) }?)
+    }
+
+    pub fn record(self, handle: Handle, stream: Handle) -> Reply {
+        let (event, stream) = (OBJECTS.events.get(handle)?, self.stream(stream)?);
+        self.require_current(stream.device)?;
+        require(event.raw.device == stream.device, INVALID_HANDLE, "the event is of another device")?;
+        // SAFETY: both are live.
+        unsafe { MOCK.record_event(event.raw, stream) }?;
+        let mark = OBJECTS.captures.lock().mark(stream);
+        OBJECTS.events.update(handle, |event| (event.recorded_on, event.mark) = (Some(stream), mark))
+    }
+
+    pub fn wait(self, stream: Handle, event: Handle, flags: u32) -> Reply {
+        let (event, stream) = (OBJECTS.events.get(event)?, self.stream(stream)?);
+        self.require_current(stream.device)?;
+        require(flags == 0, INVALID_VALUE, "the flags must be 0")?;
+        let Some(recorded_on) = event.recorded_on else { return Ok(()) };
+        let mut captures = OBJECTS.captures.lock();
+        match &event.mark {
+            Some(mark) => captures.join(stream, mark)?,
+            None if self.is_hip_before(7, 0) && captures.holds(recorded_on) => {
+                return Err(CAPTURE_ISOLATION.into());
+            }
+            None => {
+                require(!captures.holds(stream), CAPTURE_ISOLATION, "the event lies outside the capture")?
+            }
+        }
+        drop(captures);
+        // SAFETY: both are live.
+        Ok(unsafe { MOCK.wait_event(stream, event.raw) }?)
+    }
+
+    pub fn query_event(self, event: Handle) -> Reply {
+        let event = OBJECTS.events.get(event)?;
+        self.current_outside_capture()?;
+        require(event.mark.is_none(), CAPTURED_EVENT, "the event was recorded in a capture")?;
+        // SAFETY: the event is live.
+        if event.recorded_on.is_none() || unsafe { MOCK.query_event(event.raw) }? {
+            Ok(())
+        } else {
+            Err(NOT_READY.into())
+        }
+    }
+
+    pub fn milliseconds(self, start: Handle, end: Handle) -> Reply<f32> {
+        let [from, to] = [OBJECTS.events.get(start)?, OBJECTS.events.get(end)?];
+        for event in [&from, &to] {
+            require(event.timed, INVALID_HANDLE, "the event was created without timing")?;
+            require(event.recorded_on.is_some(), INVALID_HANDLE, "the event was never recorded")?;
+        }
+        require(from.raw.device == to.raw.device, INVALID_HANDLE, "the events are of two devices")?;
+        self.query_event(start)?;
+        self.query_event(end)?;
+        // SAFETY: both are live.
+        let [forward, back] = unsafe { [MOCK.elapsed(from.raw, to.raw)?, MOCK.elapsed(to.raw, from.raw)?] };
+        Ok((forward.as_secs_f32() - back.as_secs_f32()) * 1e3)
+    }
+}
+
+fn require_access(stream: RawStream, address: Address, width: usize, count: usize) -> Reply {
+    require(address.is_multiple_of(width as u64), INVALID_VALUE, "the address is misaligned")?;
+    let allowed = range_of(address, width * count)?.allows_access(stream.device);
+    require(allowed, INVALID_VALUE, "the stream's device has no access to the memory")
+}
+
+/// A point in a stream that the stand-in keeps for itself.
+pub(super) struct Marker(pub RawEvent);
+
+impl Marker {
+    pub fn on(stream: RawStream) -> Reply<Self> {
+        let marker = Self(MOCK.create_event(stream.device, false)?);
+        // SAFETY: both are live.
+        unsafe { MOCK.record_event(marker.0, stream) }?;
+        Ok(marker)
+    }
+
+    fn is_reached(&self) -> Reply<bool> {
+        // SAFETY: the event is live.
+        Ok(unsafe { MOCK.query_event(self.0) }?)
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        // SAFETY: the event is this marker's own.
+        let _ = unsafe { MOCK.destroy_event(self.0) };
+    }
+}

@@ -1,0 +1,7 @@
+//! The CUDA and ROCm backends against a driver that is absent, wrong or failing.
+
+mod bad_input;
+mod child;
+mod contract;
+mod rig;
+mod set_up;

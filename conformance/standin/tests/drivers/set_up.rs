@@ -1,0 +1,154 @@
+//! Each driver call of team, heap and multicast set-up fails in turn, in a fresh process.
+//!
+//! The ranks must end alike and before their deadline, keep nothing, and then succeed in a second attempt.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use symgpu_hal::{ErrorKind, Platform, Result, Team, TeamId, TeamOptions};
+
+use crate::child::{Child, serve};
+use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_2};
+
+const RANKS: usize = 2;
+const UNKNOWN: i32 = 999;
+
+/// A call that gives something back and fails has leaked it, whatever the backend does.
+const GIVES_BACK: [&str; 8] =
+    ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close"];
+/// These surround every other call, so the first few stand for the rest.
+const SURROUNDS: [&str; 5] = ["CtxGetCurrent", "CtxSetCurrent", "GetDevice", "SetDevice", "CaptureMode"];
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Task {
+    driver: Driver,
+    /// The ranks of this process.
+    ranks: Vec<usize>,
+    /// One for each attempt.
+    ids: [[u8; 16]; 2],
+    fault: (String, u64),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    first: Vec<Result<()>>,
+    report: rig::Report,
+    second: Vec<Result<()>>,
+    complaints: Vec<String>,
+}
+
+fn set_up(team: &Team) -> Result<()> {
+    let _first = team.zeros::<u8>(1000)?;
+    let _in_a_second_segment = team.alloc::<u8>(80 << 20)?;
+    team.host_barrier()
+}
+
+fn attempt(task: &Task, id: [u8; 16]) -> Vec<Result<()>> {
+    let platform = Platform::new(task.driver.load().unwrap());
+    let options = TeamOptions::new().timeout(Duration::from_secs(20));
+    let rank = |rank| set_up(&options.join(&platform, &TeamId::from_bytes(id), rank, RANKS)?);
+    thread::scope(|scope| {
+        let ranks: Vec<_> = task.ranks.iter().map(|&index| scope.spawn(move || rank(index))).collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+fn work(task: Task) -> Answer {
+    task.driver.load().unwrap();
+    rig::fail(&task.fault.0, task.fault.1, UNKNOWN);
+    let first = attempt(&task, task.ids[0]);
+    let report = rig::report();
+    let mut complaints = rig::complaints(task.driver, RANKS);
+    let second = attempt(&task, task.ids[1]);
+    complaints.extend(rig::complaints(task.driver, RANKS));
+    Answer { first, report, second, complaints }
+}
+
+/// Runs the processes, with the fault in the one at `victim`, and gives that one's report.
+fn run(
+    driver: Driver,
+    processes: &[&[usize]],
+    victim: usize,
+    fault: (&str, u64),
+) -> Result<rig::Report, String> {
+    let ids = [(); 2].map(|()| TeamId::new().unwrap().to_bytes());
+    let start = |(index, ranks): (usize, &&[usize])| {
+        let call = if index == victim { fault.0 } else { "" };
+        Child::start(driver, &Task { driver, ranks: ranks.to_vec(), ids, fault: (call.into(), fault.1) }, &[])
+    };
+    let children: Vec<_> = processes.iter().enumerate().map(start).collect();
+    let mut answers = children.into_iter().map(Child::answer).collect::<Result<Vec<Answer>, _>>()?;
+
+    let first: Vec<_> = answers.iter().flat_map(|answer| &answer.first).collect();
+    let is_timeout =
+        |outcome: &&Result<()>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout);
+    let failures = first.iter().filter(|outcome| outcome.is_err()).count();
+    let may_fail = answers[victim].report.fault_struck;
+    if first.iter().any(is_timeout) || failures != 0 && (failures != RANKS || !may_fail) {
+        return Err(format!("the ranks ended with {first:?}"));
+    }
+    for Answer { report, second, complaints, .. } in &answers {
+        if !report.misuses.is_empty() || !complaints.is_empty() || second.iter().any(Result::is_err) {
+            return Err(format!("{:?} {complaints:?}; the second attempt gave {second:?}", report.misuses));
+        }
+    }
+    Ok(answers.swap_remove(victim).report)
+}
+
+/// `expected` names calls that set-up must make, so that the sweep cannot pass by missing them.
+fn sweep(driver: Driver, processes: &[&[usize]], expected: &[&str]) {
+    serve(work);
+    let (mut struck, mut problems) = (BTreeMap::<String, usize>::new(), Vec::new());
+    for victim in 0..processes.len() {
+        for (call, count) in run(driver, processes, victim, ("", 0)).unwrap().calls {
+            if GIVES_BACK.iter().any(|word| call.contains(word)) {
+                continue;
+            }
+            let is_repeated = SURROUNDS.iter().any(|word| call.ends_with(word)) || call.contains("Event");
+            for nth in 1..=if is_repeated { count.min(3) } else { count } {
+                match run(driver, processes, victim, (&call, nth)) {
+                    Ok(report) => {
+                        *struck.entry(call.clone()).or_default() += usize::from(report.fault_struck)
+                    }
+                    Err(problem) => {
+                        problems.push(format!("call {nth} of {call} in process {victim}: {problem}"))
+                    }
+                }
+                assert!(problems.len() < 5, "{}", problems.join("\n"));
+            }
+        }
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+    println!("{} faults: {struck:?}", struck.values().sum::<usize>());
+    assert!(expected.iter().all(|call| struck.get(*call).is_some_and(|&count| count > 0)), "{struck:?}");
+}
+
+const THREADS: &[&[usize]] = &[&[0, 1]];
+const PROCESSES: &[&[usize]] = &[&[0], &[1]];
+
+#[test]
+fn cuda_threads() {
+    sweep(CUDA_13, THREADS, &["cuDevicePrimaryCtxRetain", "cuMemCreate", "cuMemSetAccess"]);
+}
+
+#[test]
+fn cuda_processes() {
+    sweep(CUDA_13, PROCESSES, &["cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"]);
+}
+
+#[test]
+fn hip_threads() {
+    sweep(HIP_6_3, THREADS, &["hipExtMallocWithFlags", "hipDeviceEnablePeerAccess"]);
+}
+
+#[test]
+fn hip_processes_through_ipc() {
+    sweep(HIP_6_3, PROCESSES, &["hipIpcGetMemHandle", "hipIpcOpenMemHandle"]);
+}
+
+#[test]
+fn hip_processes_through_descriptors() {
+    sweep(HIP_7_2, PROCESSES, &["hipMemCreate", "hipMemImportFromShareableHandle", "hipMemSetAccess"]);
+}
