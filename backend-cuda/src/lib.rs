@@ -17,7 +17,7 @@ mod device;
 mod events;
 mod graphs;
 mod heaps;
-mod interop;
+pub mod interop;
 mod matmul;
 mod memory;
 mod modules;

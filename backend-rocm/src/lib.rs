@@ -17,7 +17,6 @@ mod graphs;
 mod heaps;
 #[cfg(feature = "hip-sys")]
 pub mod hip_sys;
-mod interop;
 mod matmul;
 mod memory;
 mod modules;

@@ -1,1 +1,0 @@
-//! Working beside other HIP libraries.
