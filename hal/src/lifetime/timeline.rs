@@ -14,6 +14,9 @@ use crate::{Error, ErrorKind, Platform, Result};
 /// Past this many markers, adding one first looks whether the older half has passed.
 const MARKERS_BEFORE_POLLING: usize = 64;
 
+/// Every so many pieces of work get a marker, whether or not anybody asks.
+pub(super) const MARK_EVERY: u64 = 128;
+
 /// A stream's work, numbered from 1.
 pub(crate) struct Timeline {
     pub platform: Platform,
@@ -82,7 +85,10 @@ impl Timeline {
             return true;
         }
         let Some(mut state) = self.state.try_lock() else { return false };
-        self.poll(&mut state, number).unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
+        // Recording a marker blocks on a full stream. So first make sure, by one that exists, that it is not full.
+        let recent = state.submitted.saturating_sub(MARK_EVERY).min(number);
+        let done = self.poll(&mut state, recent).and_then(|done| Ok(done && self.poll(&mut state, number)?));
+        done.unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
     }
 
     /// Asks the driver whether `number` has passed.

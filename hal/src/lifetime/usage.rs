@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
+use super::timeline::MARK_EVERY;
 use super::{Fate, Held, Serial, Timeline, TimelineState, UseLog};
 use crate::raw::Ordinal;
 use crate::{Error, ErrorKind, Platform, Pod, Result, View};
@@ -194,7 +195,7 @@ impl Timeline {
             self.note_waiting(number);
         }
         let result = enqueue(&mut state);
-        if pinned || self.exposed.load(Ordering::Relaxed) {
+        if pinned || number.is_multiple_of(MARK_EVERY) || self.exposed.load(Ordering::Relaxed) {
             // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
             let _ = self.mark(&mut state);
         }

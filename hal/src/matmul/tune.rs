@@ -9,6 +9,8 @@ use crate::{AsView, Buffer, Device, Error, ErrorKind, Result, Stream, Uncached};
 
 const CACHE_VERSION: u32 = 1;
 const MOST_WORKSPACE: usize = 32 << 20;
+/// Larger operands of a trial go back to the driver, as nothing may need their size again.
+const MOST_CACHED: usize = 1 << 20;
 const ROUNDS: usize = 3;
 /// A short multiply is repeated for about this long in each round.
 const SAMPLE: Duration = Duration::from_micros(500);
@@ -62,14 +64,15 @@ type Noise = [u16; 1024];
 
 impl<'a> Trial<'a> {
     fn new(device: &Device, problem: &'a MatmulProblem, offered: &[MatmulAlgorithm]) -> Result<Self> {
-        let _uncached = Uncached::enter();
         let stream = device.stream()?;
         let noise: Noise = std::array::from_fn(|at| {
             ((at * at) as u32).wrapping_mul(0x9e37_79b9).rotate_left(16) as u16 & 0x83ff | 0x3c00
         });
         let mut memory = Vec::new();
         let mut allocate = |bytes: usize| {
+            let uncached = (bytes > MOST_CACHED).then(Uncached::enter);
             let mut buffer = stream.alloc(bytes.div_ceil(size_of::<Noise>()))?;
+            drop(uncached);
             stream.fill(&mut buffer, noise)?;
             let address = buffer.view().address();
             memory.push(buffer);

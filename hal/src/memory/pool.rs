@@ -21,6 +21,9 @@ use crate::{Device, Error, ErrorKind, Platform, Result};
 /// How many of a bin's newest blocks are looked at, and how many of its oldest are asked about.
 const LOOK_AT: usize = 16;
 const ASK_ABOUT: usize = 4;
+/// A host that runs out of memory kills the process instead of refusing, so the pinned cache is emptied before
+/// it grows past this, or past four times the most that was in use.
+const PINNED_CACHE: usize = 1 << 30;
 /// How long a trim, or an allocation that ran out, waits for memory to get back to the driver.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -178,6 +181,10 @@ impl Pool {
         let what = if self.space == Space::Device { "device" } else { "pinned" };
         NoGrowth::check(format_args!("{bytes} bytes of {what} memory"))?;
         let _span = tracing::debug_span!("allocate from the driver", what, size).entered();
+        let MemoryUsage { cached, peak_in_use, .. } = self.state.lock().usage;
+        if self.space == Space::Pinned && cached > PINNED_CACHE.max(peak_in_use.saturating_mul(4)) {
+            self.release_cached();
+        }
         let backend = self.platform.backend();
         let ask = || match self.space {
             Space::Device => backend.allocate(self.device, size).map(BlockMemory::Device),
@@ -192,6 +199,7 @@ impl Pool {
                 if !is_exhaustion(&error) {
                     return Err(error);
                 }
+                self.platform.collect();
                 self.release_cached();
                 self.platform.await_frees(PATIENCE);
                 ask()
