@@ -116,7 +116,10 @@ impl Control {
         let hosts = (0..host_words(size)).map(|_| AtomicU64::new(0)).collect();
         let control = Self::new(device, size, pinned, Backing::Process { _pinned: memory, hosts });
         control.pinned_words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
-        control.platform.inspect(|inspector| inspector.host_write(pinned.address, 8 * pinned_words(size)));
+        control.platform.inspect(|inspector| {
+            inspector.host_write(pinned.address, 8 * pinned_words(size));
+            inspector.release(pinned.host.addr().get());
+        });
         Ok(control)
     }
 
@@ -167,6 +170,11 @@ impl Control {
     #[inline]
     fn pinned_word(&self, index: usize) -> PinnedWord<'_> {
         PinnedWord { host: &self.pinned_words()[index], address: self.pinned.address + 8 * index as u64 }
+    }
+
+    /// Lets a checker know that this thread comes after the one that zeroed the words.
+    pub fn adopt(&self) {
+        self.platform.inspect(|inspector| inspector.acquire(self.pinned.host.addr().get()));
     }
 
     /// Wakes what a simulator has parked on a word that the host has just changed.

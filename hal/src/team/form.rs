@@ -118,6 +118,7 @@ impl Founder<'_> {
         let roster =
             Roster { members: all.iter().map(|rank| rank.member.clone()).collect(), rank: self.rank };
         let (control, mesh) = self.connect(service.device(), &roster)?;
+        control.adopt();
         let may_spin = !roster.has_time_slices() && !all.iter().any(|rank| rank.stream_waits);
         let health = Health::new(control, self.rank, options.timeout);
         if let Some(family) = &lineage.family {

@@ -268,6 +268,8 @@ impl Beat {
         // Two ranks may want opposite values in one gate, so they try at different times.
         let retry = RETRY + RETRY / 64 * rank as u32;
         if !post.ended || now >= post.since + retry {
+            // What the stream did before its wait comes before the rescue.
+            self.service.platform().inspect(|inspector| inspector.host_load(post.sign.address()));
             self.end(awaited);
             (self.posts[index].since, self.posts[index].ended) = (now, true);
         }

@@ -1,7 +1,16 @@
 //! The cases of `docs/contract/signal.md`.
 
+mod in_kernels;
+mod transfers;
+pub(super) mod waits;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    [transfers::cases(), waits::cases(), in_kernels::cases()].concat()
+}
+
+/// The ranks after and before this one, in a ring.
+fn neighbours(team: &Team) -> (usize, usize) {
+    ((team.rank() + 1) % team.size(), (team.rank() + team.size() - 1) % team.size())
 }
