@@ -8,7 +8,8 @@ mod strided;
 
 pub use batch::CopyRange;
 pub use strided::StridedCopy;
-use symgpu_hal::{AsView, AsViewMut, Pod, Preload, Result, Stream, View, ViewMut};
+use symgpu_hal::extend::Preload;
+use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream, View, ViewMut};
 
 const FILE: &str = "copies";
 const THREADS: u32 = 256;
