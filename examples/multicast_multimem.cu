@@ -1,0 +1,2 @@
+// The same kernel, for sm_90.
+#include "multicast.cu"

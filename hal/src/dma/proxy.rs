@@ -1,0 +1,193 @@
+//! The host thread that drains kernels' requests from a ring into the engines.
+//!
+//! `symgpu/dma.cuh` holds the other end, and explains the layout.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::engines::{Engines, Transfer};
+use crate::extend::{Held, HostWords, Usage};
+use crate::raw::{Address, Direction, Role, Wait};
+use crate::team::Anchor;
+use crate::{AsView, Buffer, Error, Result, Team};
+
+const SLOT_WORDS: usize = 8;
+const PAYLOAD_BITS: u32 = 56;
+const FINISHED: usize = 16;
+const REQUESTED: usize = 32;
+
+/// A steady stream of requests is cut into batches of this many, so that flushes and a full ring move on.
+const BATCH: usize = 32;
+/// After a request the thread polls for `SPIN`. Then it sleeps for ever longer, up to `NAP`.
+const SPIN: Duration = Duration::from_millis(1);
+const NAP: Duration = Duration::from_micros(1400);
+
+/// The proxy, as the table and its kernels keep it. Dropping it submits what is left and ends the thread.
+pub(super) struct Proxy {
+    pub engines: Arc<Engines>,
+    pub ring: Address,
+    pub state: Address,
+    pub slots: usize,
+    pump: Arc<Mutex<Option<Pump>>>,
+}
+
+struct Pump {
+    engines: Arc<Engines>,
+    memory: Held<Memory>,
+    slots: usize,
+    channels: usize,
+    queues: usize,
+    /// How many requests have been taken from the ring.
+    taken: u64,
+}
+
+/// What the engines' work needs alive.
+struct Memory {
+    ring: HostWords,
+    state: Buffer<u64>,
+    team: Anchor,
+}
+
+struct Request {
+    queue: usize,
+    to: Address,
+    from: Address,
+    bytes: u64,
+    signal: Address,
+    value: u64,
+}
+
+impl Proxy {
+    pub fn start(team: &Team, engines: usize, channels: usize, slots: usize) -> Result<Self> {
+        let (platform, queues) = (team.platform().clone(), team.size() * channels);
+        let engines = Arc::new(Engines::new(team, engines, queues, "for kernels")?);
+        let ring = HostWords::new(team.device(), SLOT_WORDS * (1 + slots))?;
+        let mut state = team.device().alloc(REQUESTED + queues)?.labelled("the state of the DMA queues");
+        engines.of(0).fill(&mut state, 0)?;
+        engines.of(0).synchronize()?;
+
+        let addresses = (ring.address(0), state.view().address());
+        let memory = Held::new(&platform, Memory { ring, state, team: team.anchor() });
+        let pump = Pump { engines: engines.clone(), memory, slots, channels, queues, taken: 0 };
+        let pump = Arc::new(Mutex::new(Some(pump)));
+        let proxy = Self { engines, ring: addresses.0, state: addresses.1, slots, pump: pump.clone() };
+        let serve = move || {
+            let idle = Wait::idle(&"a kernel's DMA request", NAP).spinning(SPIN);
+            while pump.lock().as_mut().map(Pump::run_batch).is_some() {
+                platform
+                    .host()
+                    .wait(idle, &mut || pump.lock().as_ref().is_none_or(|pump| pump.peek().is_some()));
+            }
+        };
+        team.platform().host().spawn(Role::Service("DMA proxy"), Box::new(serve))?;
+        Ok(proxy)
+    }
+
+    /// Submits, on this thread, every request that the ring holds now.
+    pub fn catch_up(&self) {
+        if let Some(pump) = &mut *self.pump.lock() {
+            pump.run_lap();
+        }
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let pump = self.pump.lock().take();
+        if let Some(mut pump) = pump {
+            pump.run_lap();
+        }
+    }
+}
+
+impl Pump {
+    /// The next request, once all its words have arrived.
+    fn peek(&self) -> Option<Request> {
+        let position = self.taken as usize;
+        let start = SLOT_WORDS * (1 + position % self.slots);
+        let lap = if position & self.slots == 0 { 1 } else { 2 };
+        let word = |index| {
+            let word = self.memory.ring.load(start + index);
+            (word >> PAYLOAD_BITS == lap).then_some(word & ((1 << PAYLOAD_BITS) - 1))
+        };
+        let (high, low) = (word(5)?, word(4)?);
+        let (queue, value) = ((low >> 32) as usize, high << 32 | low & 0xffff_ffff);
+        Some(Request { queue, value, to: word(0)?, from: word(1)?, bytes: word(2)?, signal: word(3)? })
+    }
+
+    fn run_lap(&mut self) {
+        let end = self.taken + self.slots as u64;
+        while self.taken < end && self.peek().is_some() {
+            self.run_batch();
+        }
+    }
+
+    /// A request that cannot be carried out fails the team, which ends the kernels' waits.
+    fn run_batch(&mut self) {
+        if self.peek().is_none() {
+            return;
+        }
+        // Requests reach the engines from this thread and from any that flushes.
+        let (platform, key) = (self.engines.of(0).platform().clone(), Arc::as_ptr(&self.engines).addr());
+        platform.inspect(|inspector| inspector.acquire(key));
+        if let Err(error) = self.submit_batch() {
+            self.memory.team.fail(error.during("a kernel's DMA put"));
+        }
+        self.memory.ring.store(0, self.taken);
+        platform.inspect(|inspector| inspector.release(key));
+    }
+
+    fn submit_batch(&mut self) -> Result<()> {
+        let engines = self.engines.streams().len();
+        let mut finished = [0; REQUESTED - FINISHED];
+        for _ in 0..BATCH {
+            let Some(request) = self.peek() else { break };
+            self.taken += 1;
+            self.submit(request.queue, self.translate(&request)?)?;
+            finished[request.queue % engines] = self.taken;
+        }
+        let words = self.memory.state.view().address() + 8 * FINISHED as u64;
+        let mut used = finished.into_iter().enumerate().filter(|&(_, count)| count > 0);
+        used.try_for_each(|(engine, count)| {
+            let stream = &self.engines.streams()[engine];
+            let done = crate::raw::Descriptor::Signal { at: words + 8 * engine as u64, value: count };
+            // SAFETY: the word is in `state`, which the usage keeps.
+            stream.enqueue(Usage::new().keep(&self.memory), |backend, raw| unsafe {
+                backend.submit_dma(raw, done)
+            })
+        })
+    }
+
+    fn submit(&self, queue: usize, transfer: Transfer) -> Result<()> {
+        // SAFETY: the destination was found in the heap, which `memory` keeps mapped. Whoever launched the
+        // kernel answers for the source.
+        unsafe { self.engines.submit(queue, Usage::new().keep(&self.memory), transfer) }
+    }
+
+    fn translate(&self, &Request { queue, to, from, bytes, signal, value }: &Request) -> Result<Transfer> {
+        let team = &self.memory.team;
+        team.check()?;
+        if queue >= self.queues {
+            return Err(Error::invalid(format!(
+                "there is no queue {queue}; a kernel has overwritten the ring"
+            )));
+        }
+        let peer = queue / self.channels;
+        let on_peer = |what: &str, local: Address, bytes: u64| {
+            team.peer_address(local, bytes, peer).ok_or_else(|| {
+                Error::invalid(format!(
+                    "its {what} on rank {peer}, {bytes} bytes at {local:#x}, is not within one symmetric buffer \
+                     of the team; check the offset and the count"
+                ))
+            })
+        };
+        let signal = (signal != 0).then(|| on_peer("signal", signal, 8)).transpose()?.map(|at| (at, value));
+        let to = if bytes == 0 { 0 } else { on_peer("destination", to, bytes)? };
+        if to.abs_diff(from) < bytes {
+            return Err(Error::invalid("its source and its destination overlap; put from another buffer"));
+        }
+        Ok(Transfer { to, from, bytes: bytes as usize, direction: Direction::DeviceToDevice, signal })
+    }
+}

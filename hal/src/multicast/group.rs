@@ -1,0 +1,131 @@
+//! Putting a heap segment's copies behind one hardware multicast address.
+
+use std::sync::Arc;
+
+use crate::lifetime::{Reach, Uses};
+use crate::raw::{Address, RawMulticast, RawSegment, Sharing};
+use crate::team::agreement::{Call, Parcel};
+use crate::team::heap::Arena;
+use crate::team::segment::{Attachment, Segment};
+use crate::{Error, Platform, Result, Team};
+
+/// The part of a team's heap that has hardware multicast.
+pub(super) struct Hardware<'a> {
+    team: &'a Team,
+    sharing: Sharing,
+    granularity: usize,
+}
+
+/// This process's handle of a group.
+struct Group {
+    platform: Platform,
+    raw: RawMulticast,
+}
+
+/// One rank's part in a group. It undoes as much as has been done.
+pub(super) struct Binding {
+    group: Arc<Group>,
+    segment: RawSegment,
+    bytes: usize,
+    address: Option<Address>,
+}
+
+impl<'a> Hardware<'a> {
+    /// Gives all ranks the arena, or the same reason why there is none.
+    pub fn probe(team: &'a Team, call: &Call<'_>) -> Result<Self> {
+        let sharing = if team.is_one_process() { Sharing::Process } else { Sharing::Machine };
+        let device = team.device();
+        let granularity = if !device.info().multicast {
+            Err(Error::unsupported(format!("{} has no hardware multicast", device.info().name)))
+        } else if team.size() < 2 || team.most_ranks_on_a_card() > 1 {
+            Err(Error::unsupported("hardware multicast needs two or more ranks, each on a device of its own"))
+        } else {
+            team.platform().backend().multicast_granularity(device.ordinal(), team.size(), sharing)
+        };
+        // Granularities are powers of two, so the largest suits all.
+        let granularity = call.gather(granularity)?.into_iter().max().unwrap_or(1);
+        Ok(Self { team, sharing, granularity })
+    }
+
+    fn join(&self, parcel: Option<Parcel<Group>>) -> Result<Arc<Group>> {
+        let (platform, device) = (self.team.platform(), self.team.device().ordinal());
+        let group = match parcel.ok_or_else(|| Error::unsupported("rank 0 made no multicast group"))? {
+            Parcel::Local(group) => group,
+            Parcel::Remote(exported) => {
+                // SAFETY: rank 0 exported it, and the ranks have agreed on the backend.
+                Group::new(platform, unsafe { platform.backend().import_multicast(device, &exported) }?)
+            }
+        };
+        // SAFETY: `group` keeps the handle.
+        unsafe { platform.backend().add_multicast_device(group.raw, device) }?;
+        Ok(group)
+    }
+}
+
+impl Arena for Hardware<'_> {
+    fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    fn attach(&self, call: &Call<'_>, segment: &Segment) -> Result<Attachment> {
+        let (team, bytes) = (self.team, segment.bytes());
+        let backend = team.platform().backend();
+        let create = || {
+            let raw = backend.create_multicast(team.device().ordinal(), team.size(), bytes, self.sharing)?;
+            Ok(Group::new(team.platform(), raw))
+        };
+        // SAFETY: the group is live, and it is exported only where it was made for that.
+        let export = |group: &Group| unsafe { backend.export_multicast(group.raw) };
+        let parcels = call.share((team.rank() == 0).then(create).transpose(), export)?;
+        // Binding and mapping block until every device is added, so nobody goes on unless all have been.
+        let group = call.agree(self.join(parcels.into_iter().next().flatten()))?;
+        Ok(Box::new(call.agree(Binding::new(group, segment.raw(), bytes))?))
+    }
+}
+
+impl Group {
+    fn new(platform: &Platform, raw: RawMulticast) -> Arc<Self> {
+        Arc::new(Self { platform: platform.clone(), raw })
+    }
+}
+
+impl Binding {
+    fn new(group: Arc<Group>, segment: RawSegment, bytes: usize) -> Result<Self> {
+        let (platform, raw) = (group.platform.clone(), group.raw);
+        // SAFETY: both are live and have this size, and every device has been added.
+        unsafe { platform.backend().bind_multicast(raw, segment, bytes) }?;
+        let mut binding = Self { group, segment, bytes, address: None };
+        // SAFETY: as above.
+        binding.address = Some(unsafe { platform.backend().map_multicast(raw, bytes, segment.device) }?);
+        Ok(binding)
+    }
+
+    /// The multicast address of `local`, a place in this rank's copy of `segment`, if it has one.
+    pub fn address_of(segment: &Segment, local: Address) -> Option<Address> {
+        let binding = segment.attachment()?.downcast_ref::<Self>()?;
+        Some(binding.address? + (local - segment.local()))
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        let Self { segment, bytes, address, .. } = *self;
+        let group = self.group.clone();
+        // SAFETY: the calls repeat those that succeeded, and work that uses the group keeps the segment.
+        self.group.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
+            let unmapped =
+                address.map_or(Ok(()), |at| backend.unmap_multicast(group.raw, bytes, segment.device, at));
+            unmapped.and(backend.unbind_multicast(group.raw, segment, bytes))
+        });
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: each binding kept this until it was undone.
+        self.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
+            backend.release_multicast(raw)
+        });
+    }
+}

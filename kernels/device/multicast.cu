@@ -1,0 +1,2 @@
+// Multicast on a stream, over peer pointers.
+#include "multicast/operations.cuh"

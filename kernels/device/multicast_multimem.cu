@@ -1,0 +1,2 @@
+// Multicast on a stream, through the switch where it can be.
+#include "multicast/operations.cuh"
