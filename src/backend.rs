@@ -134,7 +134,7 @@ struct RocmLoader;
 #[cfg(feature = "rocm")]
 impl Loader for RocmLoader {
     fn load(&self) -> Result<Platform> {
-        NotBuilt(Backend::Rocm).load()
+        Ok(Platform::new(symgpu_rocm::Rocm::load()?))
     }
 }
 
@@ -145,7 +145,7 @@ struct MockLoader;
 impl Loader for MockLoader {
     fn load(&self) -> Result<Platform> {
         static MACHINE: std::sync::OnceLock<Result<Platform>> = std::sync::OnceLock::new();
-        MACHINE.get_or_init(|| NotBuilt(Backend::Mock).load()).clone()
+        MACHINE.get_or_init(|| symgpu_mock::Mock::new().devices(8).platform()).clone()
     }
 }
 

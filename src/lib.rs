@@ -19,11 +19,12 @@ pub use symgpu_cuda as cuda;
 pub use symgpu_hal::*;
 pub use symgpu_kernels::*;
 #[cfg(feature = "mock")]
-pub use symgpu_mock::{self as mock};
+pub use symgpu_mock::{self as mock, Mock};
 #[cfg(feature = "rocm")]
 pub use symgpu_rocm as rocm;
 
 /// The traits whose methods programs call. `use symgpu::prelude::*` brings in no other names.
 pub mod prelude {
     pub use symgpu_hal::{AsView as _, AsViewMut as _};
+    pub use symgpu_kernels::{Copies as _, Multicasting as _, OneSided as _};
 }

@@ -1,1 +1,9 @@
-//! Benchmarks and size sweeps for symgpu.
+//! The size sweeps behind `symgpu bench`, and their plots.
+
+mod plot;
+mod size;
+mod sweep;
+
+pub use plot::{Series, plot};
+pub use size::Size;
+pub use sweep::{Op, Row, Sweep};

@@ -1,8 +1,10 @@
 //! The `symgpu` program.
 
+mod bench;
 mod check;
 mod failure;
 mod info;
+mod ptx;
 mod run;
 mod target;
 
@@ -20,8 +22,12 @@ enum Command {
     Info(info::Args),
     /// Run the conformance suite
     Check(check::Args),
+    /// Time an operation over a range of sizes, and check its results
+    Bench(bench::Args),
     /// Start a program once for each rank
     Run(run::Args),
+    /// Say whether the mock can run each kernel of PTX files
+    Ptx(ptx::Args),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +38,8 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Info(args) => info::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Ptx(args) => ptx::run(&args),
         Command::Run(args) => run::run(&args),
     };
     outcome.unwrap_or_else(failure::Failure::report)

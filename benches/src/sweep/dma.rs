@@ -1,0 +1,82 @@
+//! Timing and checking a kernel's puts through DMA queues.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use symgpu::{Buffer, DmaQueues, Kernel, Launch, OneSided, Result, SymmetricBuffer};
+
+use super::Measurement;
+use super::collective::POISON;
+use super::data::Sequence;
+use super::timer::Timer;
+
+struct Relay<'a> {
+    timer: &'a Timer<'a>,
+    kernel: Kernel,
+    queues: DmaQueues,
+    inbox: SymmetricBuffer<u8>,
+    message: Buffer<u8>,
+    arrivals: SymmetricBuffer<u64>,
+}
+
+impl<'a> Relay<'a> {
+    fn new(timer: &'a Timer<'a>, bytes: usize) -> Result<Self> {
+        let (team, stream, device) = (timer.team, timer.stream, timer.team.device());
+        let module = match device.info().ptx_target {
+            Some(_) => device.load_ptx(include_str!("dma.ptx")),
+            None => device.compile(&symgpu::source_with_header("dma.cu", include_str!("dma.cu"))),
+        };
+        let kernel = team.agree(module.and_then(|module| module.kernel("relay")))?;
+        let (queues, arrivals) = (DmaQueues::new(team)?, team.zeros(2)?);
+        let (mut inbox, mut message) = (team.alloc(bytes)?, team.agree(stream.alloc(bytes))?);
+        Sequence::input(timer.sweep.data_type, team.rank(), bytes).write(stream, &mut message)?;
+        stream.fill(&mut inbox, POISON)?;
+        team.barrier(stream)?;
+        Ok(Self { timer, kernel, queues, inbox, message, arrivals })
+    }
+
+    fn launch(&self, laps: u32) -> Result<()> {
+        let Self { queues, inbox, message, arrivals, .. } = self;
+        let bytes = message.len() as u64;
+        // SAFETY: these are the parameters of `relay`, which flushes before it ends.
+        unsafe {
+            let arguments: [&dyn symgpu::Argument; 6] =
+                [queues, &inbox.symmetric(), message, &bytes, &arrivals.symmetric(), &laps];
+            self.timer.stream.launch(&self.kernel, Launch::new(1, 1), &arguments)
+        }
+    }
+
+    fn check(&self, time_us: f64) -> Result<Measurement> {
+        let sent = Sequence::input(self.timer.sweep.data_type, self.timer.previous(), self.inbox.len());
+        Ok(Measurement::new(time_us, sent.count_wrong(self.timer.stream, &self.inbox, 0, 0.0)?, "host-proxy"))
+    }
+}
+
+pub(super) fn busy(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
+    let relay = Relay::new(timer, bytes)?;
+    relay.launch(timer.sweep.warmups)?;
+    let round = timer.time_rounds(|| relay.launch(timer.iterations))?;
+    relay.check(round / f64::from(timer.iterations) / timer.team.size() as f64)
+}
+
+/// The time is that of the slowest of three laps, launch included, over its puts: each wakes a sleeping proxy.
+pub(super) fn after_idling(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
+    let (relay, team) = (Relay::new(timer, bytes)?, timer.team);
+    relay.launch(1)?;
+    let (mut slowest, mut busy, mut idle) = (0.0, Duration::ZERO, Duration::ZERO);
+    for _ in 0..3 {
+        timer.stream.synchronize()?;
+        team.host_barrier()?;
+        let (start, used) = (Instant::now(), processor_time());
+        team.platform().sleep(Duration::from_secs(1));
+        (busy, idle) = (busy + (processor_time() - used), idle + start.elapsed());
+        slowest = timer.time_once(|| relay.launch(1))?.max(slowest);
+    }
+    let tables = if team.is_one_process() { team.size() } else { 1 };
+    let share = team.all_gather(busy.div_duration_f64(idle) / tables as f64)?.into_iter().fold(0.0, f64::max);
+    Ok(Measurement { idle_cpu: Some(share), ..relay.check(slowest / team.size() as f64)? })
+}
+
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,129 @@
+//! Timing one operation over a range of sizes, on every rank of a team.
+
+mod collective;
+mod data;
+mod dma;
+mod one_sided;
+mod op;
+mod timer;
+
+use serde::{Deserialize, Serialize};
+use symgpu::{Algorithm, Communicator, DataType, Reduce, Result, Team};
+
+pub use self::op::Op;
+use self::timer::Timer;
+
+/// What to measure. Start from [`Sweep::new`] and set the fields. All ranks use the same.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// The operation.
+    pub op: Op,
+    /// The sizes of a rank's larger buffer, in bytes. Each is rounded down to what the operation can take.
+    pub sizes: Vec<u64>,
+    /// The element type.
+    pub data_type: DataType,
+    /// The reduction, where the operation has one.
+    pub reduce: Reduce,
+    /// The calls in one timed round. `None` chooses by size and backend.
+    pub iterations: Option<u32>,
+    /// The calls before the first round.
+    pub warmups: u32,
+    /// Whether a round is one replay of a graph.
+    pub graph: bool,
+    /// The algorithm of a collective.
+    pub algorithm: Algorithm,
+    /// Whether a collective gets ordinary buffers instead of symmetric ones.
+    pub ordinary: bool,
+}
+
+/// The result for one size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// The operation's name.
+    pub op: String,
+    /// The size of a rank's larger buffer.
+    pub bytes: u64,
+    /// The size of the team.
+    pub ranks: usize,
+    /// The element type's name.
+    pub dtype: String,
+    /// The algorithm that ran.
+    pub algorithm: String,
+    /// Microseconds for one call: the slowest rank's, in the median round.
+    pub time_us: f64,
+    /// Wrong elements, on all ranks together.
+    pub wrong: u64,
+    /// For `dma-wake`: the share of a core that an idle table's process used, for each table in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_cpu: Option<f64>,
+}
+
+/// What one rank found for one size.
+struct Measurement {
+    time_us: f64,
+    wrong: u64,
+    algorithm: String,
+    idle_cpu: Option<f64>,
+}
+
+impl Measurement {
+    fn new(time_us: f64, wrong: u64, algorithm: impl ToString) -> Self {
+        Self { time_us, wrong, algorithm: algorithm.to_string(), idle_cpu: None }
+    }
+}
+
+impl Sweep {
+    /// An eager f32 sum on symmetric buffers.
+    pub fn new(op: Op, sizes: Vec<u64>) -> Self {
+        Self {
+            op,
+            sizes,
+            data_type: DataType::F32,
+            reduce: Reduce::Sum,
+            iterations: None,
+            warmups: 5,
+            graph: false,
+            algorithm: Algorithm::Auto,
+            ordinary: false,
+        }
+    }
+
+    /// Measures each size in turn, and hands every rank the same rows. Collective.
+    pub fn run(&self, team: &Team, mut on_row: impl FnMut(Row)) -> Result<()> {
+        let stream = team.device().stream()?;
+        let communicator = match self.op {
+            Op::Collective(_) => Some(Communicator::new(team)?.using(self.algorithm)?),
+            _ => None,
+        };
+        let unit = (self.data_type.size() * self.op.pieces(team.size())) as u64;
+        let mut sizes: Vec<u64> = self.sizes.iter().map(|bytes| bytes / unit * unit).collect();
+        sizes.dedup();
+        for bytes in if self.op.has_size() { sizes } else { vec![0] } {
+            let (timer, size) = (Timer::new(self, team, &stream, bytes), bytes as usize);
+            let found = match (self.op, &communicator) {
+                (Op::Collective(kind), Some(communicator)) => {
+                    collective::measure(&timer, communicator, kind, size)
+                }
+                (Op::PutSignal, _) => one_sided::put_signal(&timer, size),
+                (Op::HeapAlloc, _) => one_sided::heap_alloc(&timer, size),
+                (Op::Copy, _) => one_sided::copy(&timer, size),
+                (Op::DmaPutSignal, _) => dma::busy(&timer, size),
+                (Op::DmaWake, _) => dma::after_idling(&timer, size),
+                (Op::TeamBarrier | Op::Collective(_), _) => one_sided::team_barrier(&timer),
+            }?;
+            on_row(Row {
+                op: self.op.to_string(),
+                bytes,
+                ranks: team.size(),
+                dtype: self.data_type.to_string(),
+                algorithm: found.algorithm,
+                time_us: found.time_us,
+                wrong: team.all_gather(found.wrong)?.into_iter().sum(),
+                idle_cpu: found.idle_cpu,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! How a call is timed: by the host's clock, from a common start until the slowest rank's stream is done.
+
+use std::time::Instant;
+
+use symgpu::{Result, Stream, Team};
+
+use super::Sweep;
+
+pub(super) struct Timer<'a> {
+    pub sweep: &'a Sweep,
+    pub team: &'a Team,
+    pub stream: &'a Stream,
+    pub iterations: u32,
+    rounds: usize,
+    warmups: u32,
+}
+
+impl<'a> Timer<'a> {
+    pub fn new(sweep: &'a Sweep, team: &'a Team, stream: &'a Stream, bytes: u64) -> Self {
+        // The mock's times mean nothing, so it only has to check.
+        let (iterations, rounds, warmups) = match team.platform().backend().inspector() {
+            Some(_) => (2, 1, sweep.warmups.min(1)),
+            None => (if bytes > 8 << 20 { 10 } else { 100 }, 7, sweep.warmups),
+        };
+        Self {
+            sweep,
+            team,
+            stream,
+            iterations: sweep.iterations.unwrap_or(iterations).max(1),
+            rounds,
+            warmups,
+        }
+    }
+
+    /// The rank after this one, round a ring.
+    pub fn next(&self) -> usize {
+        (self.team.rank() + 1) % self.team.size()
+    }
+
+    /// The rank before this one.
+    pub fn previous(&self) -> usize {
+        (self.team.rank() + self.team.size() - 1) % self.team.size()
+    }
+
+    /// How often [`time`](Self::time) runs its call.
+    pub fn calls(&self) -> u64 {
+        u64::from(self.warmups)
+            + u64::from(self.iterations) * (self.rounds as u64 + u64::from(self.sweep.graph))
+    }
+
+    /// Microseconds for one `call`.
+    pub fn time(&self, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+        (0..self.warmups).try_for_each(|_| call())?;
+        let round = self.time_rounds(|| (0..self.iterations).try_for_each(|_| call()))?;
+        Ok(round / f64::from(self.iterations))
+    }
+
+    /// Microseconds for the median `round`.
+    pub fn time_rounds(&self, mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+        let graph = self.sweep.graph.then(|| self.stream.capture(|_| round())).transpose()?;
+        // A graph's first replay is slower.
+        graph.iter().try_for_each(|graph| self.stream.replay(graph))?;
+        let mut run = || graph.as_ref().map_or_else(&mut round, |graph| self.stream.replay(graph));
+        let mut times = (0..self.rounds).map(|_| self.time_once(&mut run)).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        Ok(times[times.len() / 2])
+    }
+
+    /// Microseconds for one `run`.
+    pub fn time_once(&self, run: impl FnOnce() -> Result<()>) -> Result<f64> {
+        self.stream.synchronize()?;
+        self.team.host_barrier()?;
+        let start = Instant::now();
+        run()?;
+        let done = self.stream.record()?;
+        // A long wait sleeps between its looks, which would add to the time.
+        while !done.is_reached()? && start.elapsed().as_secs() == 0 {
+            std::thread::yield_now();
+        }
+        done.synchronize()?;
+        let elapsed = start.elapsed().as_secs_f64() * 1e6;
+        Ok(self.team.all_gather(elapsed)?.into_iter().fold(0.0, f64::max))
+    }
+}

@@ -1,0 +1,189 @@
+//! `symgpu bench`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use serde::Serialize;
+use symgpu::{Algorithm, Backend, DataType, Job, Platform, Reduce, Team, TeamOptions};
+use symgpu_benches::{Op, Row, Series, Size, Sweep, plot};
+
+use crate::failure::{Failure, Outcome, OutputFile};
+use crate::target::Target;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// all-reduce, reduce-scatter, all-gather, broadcast, reduce, all-to-all, all-to-all-v, send-receive, barrier,
+    /// team-barrier, put-signal, heap-alloc, copy, dma-put-signal or dma-wake
+    op: Op,
+    #[command(flatten)]
+    target: Target,
+    /// The smallest size [default: 1K, or MAX if that is less]
+    #[arg(short = 'b', long, value_name = "MIN")]
+    minbytes: Option<Size>,
+    /// The largest size [default: 32M, or 32K on the mock, or MIN if that is more]
+    #[arg(short = 'e', long, value_name = "MAX")]
+    maxbytes: Option<Size>,
+    /// The step between sizes
+    #[arg(short = 'f', long, value_name = "FACTOR", default_value_t = 2, value_parser = clap::value_parser!(u64).range(2..))]
+    stepfactor: u64,
+    /// The element type, such as f32, float, bf16 or int8
+    #[arg(short = 'd', long, value_name = "DTYPE", default_value = "f32")]
+    datatype: DataType,
+    /// sum, mean, product, min or max
+    #[arg(short = 'o', long = "op", value_name = "REDUCTION", default_value = "sum")]
+    reduction: Reduce,
+    /// Calls in each timed round [default: 100, or 10 past 8M]
+    #[arg(short = 'n', long, value_name = "ITERS", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    iters: Option<u32>,
+    /// Calls before the first round
+    #[arg(short = 'w', long, value_name = "WARMUPS", default_value_t = 5, value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+    warmup_iters: u32,
+    /// Capture each round in a graph
+    #[arg(long)]
+    graph: bool,
+    /// Force a collective's algorithm
+    #[arg(long, value_name = "A", default_value = "auto")]
+    algorithm: Algorithm,
+    /// Give a collective ordinary buffers instead of symmetric ones
+    #[arg(long)]
+    ordinary: bool,
+    /// Write the rows as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Draw latency and bandwidth against size, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    /// How the ranks were placed, in words.
+    placement: String,
+    rows: Vec<Row>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    if args.graph && !args.op.can_be_captured() {
+        return Err(Failure::Usage(format!("{} cannot be captured; leave out --graph", args.op)));
+    }
+    let (backend, platform) = args.target.open()?;
+    let sweep = args.sweep(backend)?;
+    let job = if args.target.processes { Job::from_env()? } else { None };
+    let reserve = |path: &Option<PathBuf>| {
+        path.as_deref()
+            .filter(|_| job.as_ref().is_none_or(|job| job.rank == 0))
+            .map(OutputFile::reserve)
+            .transpose()
+    };
+    let (json, svg) = (reserve(&args.json)?, reserve(&args.plot)?);
+
+    let ranks = args.target.ranks.map_or_else(|| default_ranks(&args.target, &platform), usize::from);
+    let mut options = TeamOptions::new();
+    if !args.target.devices.is_empty() {
+        options = options.devices(args.target.devices.iter().copied());
+    }
+    let report = match job {
+        Some(_) => measure(&sweep, &options.from_env(&platform)?)?,
+        None if args.target.processes => return relaunch(ranks, backend),
+        None => options.threads(&platform, ranks, |team| measure(&sweep, &team))?.swap_remove(0),
+    };
+
+    json.iter().try_for_each(|file| file.write_json(&report))?;
+    if let Some(file) = svg {
+        let line = Series::new(
+            format!("{}, {}", args.op, args.datatype),
+            report.rows.iter().map(|row| (row.bytes, row.time_us)),
+        );
+        file.write(&plot(&format!("{}: {}", report.device, report.placement), &[line]))?;
+    }
+    match report.rows.iter().map(|row| row.wrong).sum() {
+        0 => Ok(ExitCode::SUCCESS),
+        wrong => Err(Failure::Run(format!("{wrong} elements were wrong"))),
+    }
+}
+
+/// One for each device, and at least two.
+fn default_ranks(target: &Target, platform: &Platform) -> usize {
+    let devices = if target.devices.is_empty() { platform.device_count() } else { target.devices.len() };
+    devices.clamp(2, symgpu::MAX_RANKS)
+}
+
+fn relaunch(ranks: usize, backend: Backend) -> Outcome {
+    let program = std::env::current_exe()?;
+    crate::run::launch(ranks, || {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).env("SYMGPU_BACKEND", backend.name());
+        command
+    })
+}
+
+impl Args {
+    fn sweep(&self, backend: Backend) -> Result<Sweep, Failure> {
+        let min = self.minbytes.unwrap_or(Size(1 << 10).min(self.maxbytes.unwrap_or(Size(u64::MAX))));
+        let usual_max = Size(if backend == Backend::Mock { 32 << 10 } else { 32 << 20 });
+        let max = self.maxbytes.unwrap_or(if self.op == Op::DmaWake { min } else { usual_max.max(min) });
+        if min > max {
+            return Err(Failure::Usage(format!(
+                "the smallest size, {min}, is larger than the largest, {max}"
+            )));
+        }
+        let sizes = std::iter::successors(Some(min.0), |&size| {
+            size.checked_mul(self.stepfactor).map(|next| next.max(1))
+        });
+        let mut sweep = Sweep::new(self.op, sizes.take_while(|&size| size <= max.0).collect());
+        sweep.data_type = self.datatype;
+        sweep.reduce = self.reduction;
+        sweep.iterations = self.iters;
+        sweep.warmups = self.warmup_iters;
+        sweep.graph = self.graph;
+        sweep.algorithm = self.algorithm;
+        sweep.ordinary = self.ordinary;
+        Ok(sweep)
+    }
+}
+
+/// Runs the sweep, and on rank 0 prints each row as it comes.
+fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
+    let mut report =
+        Report { device: team.device().info().name.clone(), placement: placement(team), rows: Vec::new() };
+    // A closed output must not stop one rank alone.
+    let print = |line: String| drop((team.rank() == 0).then(|| writeln!(io::stdout(), "{line}")));
+    let manner = if sweep.graph { "in a graph" } else { "eager" };
+    print(format!("# {}, {manner}. {}: {}", sweep.op, report.device, report.placement));
+    print(format!(
+        "#{:>11} {:>12} {:>5} {:>7} {:>11} {:>10} {:>8} {:>8} {:>8} {:>7}",
+        "size", "count", "type", "redop", "algorithm", "time", "algbw", "busbw", "membw", "#wrong"
+    ));
+    print(format!(
+        "#{:>11} {:>12} {:>36} {:>8} {:>8} {:>8}",
+        "(B)", "(elements)", "(us)", "(GB/s)", "(GB/s)", "(GB/s)"
+    ));
+    sweep.run(team, |row| {
+        let Row { bytes, dtype, algorithm, time_us, wrong, ranks, .. } = &row;
+        let rate = if sweep.op == Op::HeapAlloc { 0.0 } else { *bytes as f64 / time_us / 1e3 };
+        let (bus, memory) = (rate * sweep.op.bus_factor(*ranks), rate * sweep.op.memory_factor(*ranks));
+        let count = bytes / sweep.data_type.size() as u64;
+        let reduce = if sweep.op.reduces() { sweep.reduce.to_string() } else { "none".into() };
+        print(format!(
+            "{bytes:>12} {count:>12} {dtype:>5} {reduce:>7} {algorithm:>11} {time_us:>10.2} {rate:>8.2} {bus:>8.2} \
+             {memory:>8.1} {wrong:>7}"
+        ));
+        row.idle_cpu.iter().for_each(|share| print(format!("# idle: {:.2}% of a core for each table", share * 100.0)));
+        report.rows.push(row);
+    })?;
+    Ok(report)
+}
+
+fn placement(team: &Team) -> String {
+    let kind = if team.is_one_process() { "threads" } else { "processes" };
+    let caveat = if team.platform().name() == Backend::Mock.name() {
+        "on the mock, whose times say nothing about hardware"
+    } else if team.most_ranks_on_a_card() > 1 {
+        "that share a card, so this is no multi-GPU figure"
+    } else {
+        "with a device each"
+    };
+    format!("{} ranks as {kind} {caveat}", team.size())
+}
