@@ -10,6 +10,7 @@ pub const BUFFER_BYTES: usize = 64 << 10;
 pub enum Agreement {
     Exact,
     Close,
+    Skipped,
 }
 
 pub struct Case {
@@ -67,6 +68,10 @@ impl Case {
             }
         }
         Ok(case)
+    }
+
+    pub fn has_tolerance(&self) -> bool {
+        self.ulps.is_some()
     }
 
     fn is_close(&self, expected: u64, found: u64) -> bool {

@@ -28,19 +28,23 @@ struct Options {
     /// Sets of inputs for each kernel. The first holds the special values.
     #[arg(long, default_value_t = 8)]
     rounds: u64,
-    /// Save the GPU's output of the first round beside each file.
+    /// Save the GPU's output of the first round beside each file, whole and as a `.hashes` file.
     #[arg(long)]
     record: bool,
     /// Compare with the saved output; needs no GPU.
     #[arg(long, conflicts_with_all = ["record", "rounds"])]
     replay: bool,
+    /// Compare with the hashes of a GPU's output, of which this folder has a file for each module; needs no
+    /// GPU. Kernels with a tolerance are skipped.
+    #[arg(long, conflicts_with_all = ["record", "rounds", "replay"])]
+    hashes: Option<PathBuf>,
     /// The `.cases` files.
     #[arg(required = true)]
     files: Vec<PathBuf>,
 }
 
-/// Kernels that agree bit for bit, that agree within their tolerance, and that do not.
-type Tally = [usize; 3];
+/// Kernels by their [`Agreement`], and then those that failed.
+type Tally = [usize; 4];
 
 fn interpret(module: &Module, case: &Case, inputs: &[Vec<u8>; 3]) -> Result<Vec<u8>> {
     let kernel = module.kernel(&case.kernel)?;
@@ -62,6 +66,24 @@ fn interpret(module: &Module, case: &Case, inputs: &[Vec<u8>; 3]) -> Result<Vec<
     Ok(machine.bytes(out, BUFFER_BYTES).ok_or("the output is not in memory")?.to_vec())
 }
 
+/// A line of a `.hashes` file, with the FNV-1a hash of an output less its trailing zeros.
+fn hash_line(case: &Case, output: &[u8]) -> String {
+    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x} {}\n", written(output).iter().fold(0xcbf2_9ce4_8422_2325, step), case.kernel)
+}
+
+fn written(output: &[u8]) -> &[u8] {
+    &output[..output.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+fn compare_hash(module: &Module, case: &Case, hashes: &str) -> Result<Agreement> {
+    if case.has_tolerance() {
+        return Ok(Agreement::Skipped);
+    }
+    let line = hash_line(case, &interpret(module, case, &inputs::generate(&case.inputs, 0))?);
+    if hashes.contains(&line) { Ok(Agreement::Exact) } else { Err("no such hash was recorded".into()) }
+}
+
 fn compare_case(
     options: &Options,
     file: &Path,
@@ -77,13 +99,13 @@ fn compare_case(
             Some(loaded) => loaded.run(case, &inputs)?,
             None => fs::read(&record).unwrap_or_default(),
         };
-        let written = expected.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+
         if options.record && round == 0 {
             fs::create_dir_all(file.with_extension("gpu"))?;
-            fs::write(&record, &expected[..written])?;
+            fs::write(&record, written(&expected))?;
         }
         let found = interpret(module, case, &inputs)?;
-        if written == 0 && round == 0 {
+        if written(&expected).is_empty() && round == 0 {
             return Err("the GPU wrote nothing, or its output was not saved".into());
         }
         expected.resize(BUFFER_BYTES, 0);
@@ -97,23 +119,39 @@ fn compare_file(options: &Options, gpu: Option<&Gpu>, file: &Path) -> Result<Tal
     let ptx = fs::read(file.with_extension("ptx"))?;
     let loaded = gpu.map(|gpu| gpu.load(&ptx)).transpose()?;
     let module = Module::parse(&ptx)?;
-    let mut tally = Tally::default();
+    let hashes_file = file.with_extension("hashes");
+    let name = hashes_file.file_name().unwrap_or_default();
+    let hashes = options.hashes.as_ref().map(|folder| fs::read_to_string(folder.join(name))).transpose()?;
+    let (mut tally, mut recorded) = (Tally::default(), String::new());
     for line in fs::read_to_string(file)?.lines() {
         let case = Case::parse(line)?;
-        match compare_case(options, file, &module, loaded.as_ref(), &case) {
+        let result = match &hashes {
+            Some(hashes) => compare_hash(&module, &case, hashes),
+            None => compare_case(options, file, &module, loaded.as_ref(), &case),
+        };
+        if options.record
+            && !case.has_tolerance()
+            && let Ok(output) = fs::read(file.with_extension("gpu").join(&case.kernel))
+        {
+            recorded += &hash_line(&case, &output);
+        }
+        match result {
             Ok(agreement) => tally[agreement as usize] += 1,
             Err(error) => {
                 println!("FAILED {} {}: {error}", file.display(), case.kernel);
-                tally[2] += 1;
+                tally[3] += 1;
             }
         }
+    }
+    if options.record {
+        fs::write(&hashes_file, recorded)?;
     }
     Ok(tally)
 }
 
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    let gpu = if options.replay { None } else { Some(Gpu::open()?) };
+    let gpu = if options.replay || options.hashes.is_some() { None } else { Some(Gpu::open()?) };
     let (queue, total) = (Mutex::new(options.files.iter()), Mutex::new(Tally::default()));
     let next = || queue.lock().expect("no worker panics").next();
     std::thread::scope(|scope| {
@@ -122,7 +160,7 @@ fn main() -> Result<ExitCode> {
                 while let Some(file) = next() {
                     let tally = compare_file(&options, gpu.as_ref(), file).unwrap_or_else(|error| {
                         println!("FAILED {}: {error}", file.display());
-                        [0, 0, 1]
+                        [0, 0, 0, 1]
                     });
                     println!("{}: {}", file.display(), summary(tally));
                     let mut total = total.lock().expect("no worker panics");
@@ -133,9 +171,9 @@ fn main() -> Result<ExitCode> {
     });
     let total = total.into_inner()?;
     println!("{}", summary(total));
-    Ok(ExitCode::from(u8::from(total[2] != 0)))
+    Ok(ExitCode::from(u8::from(total[3] != 0)))
 }
 
-fn summary([exact, close, failed]: Tally) -> String {
-    format!("{exact} kernels bit for bit, {close} within tolerance, {failed} failed")
+fn summary([exact, close, skipped, failed]: Tally) -> String {
+    format!("{exact} kernels bit for bit, {close} within tolerance, {skipped} skipped, {failed} failed")
 }

@@ -125,7 +125,12 @@ impl Index {
         let number = lexer.integer()?;
         let Token::Text(name) = lexer.token else { return Err(lexer.expected("a file name")) };
         self.files.insert(number, name.to_owned());
-        lexer.skip_line()
+        lexer.advance()?;
+        // A time stamp and a size may follow.
+        while lexer.eat(b',')? {
+            lexer.integer()?;
+        }
+        Ok(())
     }
 
     fn alias(&mut self, lexer: &mut Lexer<'_>) -> Result<()> {

@@ -8,6 +8,8 @@ pub const NESTING: usize = 64;
 pub const VARIABLE_BYTES: u64 = 1 << 30;
 /// Instructions of a kernel and the functions it calls.
 pub const INSTRUCTIONS: usize = 1 << 20;
+/// Instructions, labels and directives that are read to decode one kernel.
+pub const STATEMENTS: usize = 4 << 20;
 /// Registers that hold a value at the same time, summed over a kernel and the functions it calls.
 pub const LIVE_REGISTERS: u32 = 8192;
 /// Distinct constants of a kernel.

@@ -157,6 +157,10 @@ impl<'l, 'a> Builder<'l, 'a> {
         loop {
             self.line = lexer.line();
             self.guard = Slot::TRUE;
+            self.linker.statements += 1;
+            if self.linker.statements > limits::STATEMENTS {
+                return Err(Error::limit("statements in a kernel", limits::STATEMENTS));
+            }
             match lexer.advance()? {
                 Token::Word(label) if lexer.eat(b':')? => self.label(label, lexer)?,
                 Token::Word(name) => self.instruction(name, lexer, &mut operands)?,
@@ -196,7 +200,7 @@ impl<'l, 'a> Builder<'l, 'a> {
 
     fn directive(&mut self, directive: &str, lexer: &mut Lexer<'a>) -> Result<()> {
         match directive {
-            "loc" => return lexer.skip_line(),
+            "loc" => return lexer.skip_location(),
             "pragma" => return lexer.skip_statement(),
             "reg" | "local" | "param" | "shared" => {}
             _ => return Err(Error::unsupported(format!("{} inside a function", Token::Dot(directive)))),

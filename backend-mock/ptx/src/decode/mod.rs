@@ -37,6 +37,8 @@ struct Linker<'a> {
     /// Functions that are called directly, and may not be decoded yet.
     called: Vec<usize>,
     calls_indirectly: bool,
+    /// Read so far, also in functions that were refused.
+    statements: usize,
 }
 
 pub fn kernel(text: &str, index: &Index, id: usize) -> Result<Kernel> {
@@ -56,6 +58,7 @@ pub fn kernel(text: &str, index: &Index, id: usize) -> Result<Kernel> {
         dynamic_shared_align: 1,
         called: Vec::new(),
         calls_indirectly: false,
+        statements: 0,
     };
     let (signature, entry) = linker.function(id)?;
     linker.callees()?;

@@ -220,11 +220,17 @@ impl<'a> Lexer<'a> {
         Err(Error::malformed("this `{` is never closed").at(opened))
     }
 
-    /// Skips the rest of a directive that ends with its line.
-    pub fn skip_line(&mut self) -> Result<()> {
-        let line = self.line();
-        while self.line() == line && !matches!(self.token, Token::End | Token::Mark(b'{' | b'}')) {
-            self.advance()?;
+    /// Skips the operands of `.loc`: a place, and perhaps a function and the place where it was inlined.
+    pub fn skip_location(&mut self) -> Result<()> {
+        let place = |lexer: &mut Self| (0..3).try_for_each(|_| lexer.integer().map(drop));
+        place(self)?;
+        while self.eat(b',')? {
+            if self.word()? == "inlined_at" {
+                place(self)?;
+            } else {
+                self.advance()?;
+                self.displacement()?;
+            }
         }
         Ok(())
     }

@@ -109,7 +109,7 @@ fn a_missing_kernel_points_to_its_mangled_name() {
 #[test]
 fn line_ends_marks_and_terminators_change_nothing() {
     let dress = |text: String| format!("\u{feff}{}\0", text.replace('\n', "\r\n"));
-    let good = dress(module("", ".loc 1 2 3\n// größe {\nst.global.u32 [%out], 4;"));
+    let good = dress(module("", "// größe {\n.loc 1 2 3 st.global.u32 [%out], 4;"));
     assert_eq!(Setup::new(&good, LaunchConfig::new([1; 3], [1; 3])).unwrap().run(100).unwrap()[0], 4);
     let bad = module("", "\n\nfrob;");
     assert_eq!(refusal(&dress(bad.clone())), refusal(&bad));
