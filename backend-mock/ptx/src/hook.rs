@@ -102,6 +102,8 @@ pub struct Access<'a> {
     pub ordering: Ordering,
     /// Its scope: `Sys` if volatile, and `Cta`, without meaning, if weak.
     pub scope: Scope,
+    /// In shared memory, the lanes that leave the bytes as they find them, lane after lane. Otherwise empty.
+    pub same_value: Lanes,
 }
 
 /// The machine's refusal of an access. The block stops with a [`Fault`](crate::Fault).
@@ -126,7 +128,7 @@ pub trait Hook {
         false
     }
 
-    /// Observes an access to shared memory, which the block then carries out itself. Addresses are
+    /// Observes an access to shared memory, which the block has carried out itself. Addresses are
     /// offsets, in bounds of [`Launch::shared_bytes`](crate::Launch::shared_bytes).
     fn shared(&mut self, _access: &Access<'_>) -> Result<(), Denied> {
         Ok(())

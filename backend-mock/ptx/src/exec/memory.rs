@@ -196,6 +196,7 @@ impl Turn<'_> {
             element_size: memory.element_size as u32,
             ordering: memory.ordering,
             scope: memory.scope,
+            same_value: Lanes(0),
         };
 
         let (addresses, data) = (&self.addresses, &mut self.data);
@@ -212,14 +213,17 @@ impl Turn<'_> {
                 };
             }
             Space::Shared => {
-                if self.observes_shared {
-                    self.hook.shared(&access).or_else(denied)?;
-                }
-                let shared = &mut self.common.shared[..];
+                let (shared, mut changing) = (&mut self.common.shared[..], 0);
                 each_lane!(lane in lanes => {
                     let start = addresses[lane] as usize;
-                    changed |= apply(&kind, lane, &mut shared[start..start + size], &mut data[lane]);
+                    changing |= (apply(&kind, lane, &mut shared[start..start + size], &mut data[lane]) as u32) << lane;
                 });
+                changed = changing != 0;
+                if self.observes_shared {
+                    self.hook
+                        .shared(&Access { same_value: Lanes(lanes & !changing), ..access })
+                        .or_else(denied)?;
+                }
             }
             // Like registers, local memory is the thread's own: a spinning loop may keep its counter there.
             Space::Local if matches!(kind, AccessKind::Load | AccessKind::Store) => {

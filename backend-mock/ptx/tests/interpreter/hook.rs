@@ -31,7 +31,7 @@ impl Hook for Log {
     }
 
     fn shared(&mut self, access: &Access<'_>) -> Result<(), Denied> {
-        self.access("shared", access)
+        self.access(&format!("shared, same {:b},", access.same_value.0), access)
     }
 
     fn fence(&mut self, _: Site, ordering: Ordering, scope: Scope) {
@@ -56,7 +56,7 @@ fn every_access_carries_its_ordering_and_scope() {
     let setup = Setup::of(
         ".shared .u32 s; setp.eq.u32 %p0, %t, 1; ld.global.nc.v4.u32 {%r0, %r1, %r2, %r3}, [%out];
          @%p0 st.release.gpu.u64 [%out], 1;
-         ld.volatile.shared.u32 %r0, [s];
+         st.volatile.shared.u32 [s], 1; ld.volatile.shared.u32 %r0, [s];
          atom.add.u32 %r0, [%out], 1;
          red.release.sys.global.or.b32 [%out], 1;
          multimem.red.add.u32 [%out], 1;
@@ -68,7 +68,8 @@ fn every_access_carries_its_ordering_and_scope() {
     let expected = [
         "0: 111 global Load 16/4 Weak Cta",
         "1: 10 global Store 8/8 Release Gpu",
-        "2: 111 shared Load 4/4 Volatile Sys",
+        "2: 111 shared, same 110, Store 4/4 Volatile Sys",
+        "2: 111 shared, same 111, Load 4/4 Volatile Sys",
         "3: 111 global Atomic 4/4 Relaxed Gpu",
         "4: 111 global Reduce 4/4 Release Sys",
         "5: 111 global MultimemReduce 4/4 Relaxed Sys",
