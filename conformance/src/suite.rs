@@ -44,7 +44,7 @@ impl Suite {
             ranks: 4,
             processes: false,
             devices: Vec::new(),
-            seed: std::env::var("SYMGPU_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(0),
+            seed: std::env::var("SYMGPU_SEED").ok().and_then(|seed| seed.trim().parse().ok()).unwrap_or(0),
             large: false,
             soak: Duration::ZERO,
             deadline: None,
@@ -189,7 +189,8 @@ impl Suite {
         self.dismiss_workers();
         let mut results = results.into_inner();
         results.sort_by_key(|&(index, _)| index);
-        Report { backend: self.name.clone(), cases: results.into_iter().map(|(_, result)| result).collect() }
+        let cases = results.into_iter().map(|(_, result)| result).chain(self.stale_declarations()).collect();
+        Report { backend: self.name.clone(), cases }
     }
 
     /// Runs one case, chosen or not.
@@ -233,6 +234,20 @@ impl Suite {
         let ending = (crew.run(&request, processes, deadline, case.needs.destructive), crew.take_note());
         self.idle.lock().push(crew);
         ending
+    }
+
+    /// A failure for each known failure that names no case.
+    pub(crate) fn stale_declarations(&self) -> Vec<CaseResult> {
+        let cases = crate::cases();
+        let names = self.known_failures.iter().map(|(name, _)| name);
+        let failure = |name: &String| CaseResult {
+            name: name.clone(),
+            rule: String::new(),
+            outcome: Outcome::Failed,
+            reason: Some("it is declared to fail, but no case has this name".into()),
+            duration: Duration::ZERO,
+        };
+        names.filter(|name| cases.iter().all(|case| case.name() != *name)).map(failure).collect()
     }
 
     pub(crate) fn job_count(&self) -> usize {

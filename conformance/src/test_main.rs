@@ -25,6 +25,10 @@ pub fn test_main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
     let current = Arc::new(Mutex::new(None::<Arc<Suite>>));
     let mut trials = Vec::new();
     for suite in &suites {
+        for stale in suite.stale_declarations() {
+            let name = format!("{}::{}", suite.name(), stale.name);
+            trials.push(Trial::test(name, || Err(stale.reason.unwrap_or_default().into())));
+        }
         for case in suite.cases() {
             let (suite, current) = (suite.clone(), current.clone());
             trials.push(Trial::ignorable_test(format!("{}::{}", suite.name(), case.name()), move || {

@@ -38,6 +38,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    let variable = std::env::var_os("SYMGPU_SEED").filter(|text| !text.is_empty() && args.seed.is_none());
+    if let Some(text) = variable.filter(|text| text.to_string_lossy().trim().parse::<u64>().is_err()) {
+        return Err(Failure::Usage(format!("SYMGPU_SEED must be a whole number, not {text:?}")));
+    }
     let cases = suite(args, Backend::Mock).cases();
     if let (Some(filter), []) = (&args.filter, &cases[..]) {
         return Err(Failure::Usage(format!("no case matches {filter:?}; `symgpu check --list` shows them")));

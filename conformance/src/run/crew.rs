@@ -154,6 +154,12 @@ impl Crew {
     }
 
     fn hire(&self) -> io::Result<Worker> {
+        // Workers that start workers could multiply without end.
+        if env::var_os(WORKER_VARIABLE).is_some() {
+            return Err(io::Error::other(
+                "this is a worker itself; call serve_if_worker on every suite first",
+            ));
+        }
         let ((socket, theirs), (mut pipe, printer)) = (UnixStream::pair()?, io::pipe()?);
         let replies = BufReader::new(socket.try_clone()?);
         let child = Command::new(env::current_exe()?)

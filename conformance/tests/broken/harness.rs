@@ -95,5 +95,11 @@ pub fn trials() -> Vec<Trial> {
             Suite::new("large_cases_are_skipped", OnMock::new()).filter("memory.14"),
             &[(Skipped, "2 GiB"); 2],
         ),
+        trial(
+            Suite::new("a_known_failure_must_name_a_case", OnMock::new())
+                .filter(CASE)
+                .known_failure("typo", "a bug"),
+            &[(Passed, ""), (Failed, "no case has this name")],
+        ),
     ]
 }

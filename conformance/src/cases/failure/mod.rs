@@ -226,7 +226,7 @@ fn outlive_rank_1(cx: &Context, team: Team, work: impl FnOnce() -> Result<()>) -
     let error = work().fails_with(ErrorKind::PeerLost)?;
     let waited = cx.platform().now() - start;
     // A simulator competes with the watchdog for the processor.
-assert!(waited < delay + Duration::from_secs(cx.scale(5, 1)), "it took {waited:?} to notice");
+    assert!(waited < delay + Duration::from_secs(cx.scale(5, 1)), "it took {waited:?} to notice");
     assert_eq!(error.rank(), Some(1));
     error.mentions(&["rank 1"])?;
 
