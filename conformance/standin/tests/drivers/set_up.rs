@@ -7,7 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use symgpu_hal::{ErrorKind, Platform, Result, Team, TeamId, TeamOptions};
+use symgpu_hal::{
+    ErrorKind, MulticastBuffer, MulticastMode, MulticastOptions, Platform, Result, Team, TeamId, TeamOptions,
+};
 
 use crate::child::{Child, serve};
 use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_2};
@@ -18,8 +20,19 @@ const UNKNOWN: i32 = 999;
 /// A call that gives something back and fails has leaked it, whatever the backend does.
 const GIVES_BACK: [&str; 8] =
     ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close"];
-/// These surround every other call, so the first few stand for the rest.
-const SURROUNDS: [&str; 5] = ["CtxGetCurrent", "CtxSetCurrent", "GetDevice", "SetDevice", "CaptureMode"];
+/// Questions, and what surrounds other calls, come by the hundred from a few places. The first two and the last
+/// of each stand for the rest.
+const REPEATED: [&str; 9] = [
+    "Attribute",
+    "ParamInfo",
+    "GetFunction",
+    "Granularity",
+    "Current",
+    "GetDevice",
+    "SetDevice",
+    "CaptureMode",
+    "Event",
+];
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Task {
@@ -42,7 +55,10 @@ struct Answer {
 fn set_up(team: &Team) -> Result<()> {
     let _first = team.zeros::<u8>(1000)?;
     let _in_a_second_segment = team.alloc::<u8>(80 << 20)?;
-    team.host_barrier()
+    let multicast = MulticastBuffer::<f32>::new(team, 1000, MulticastOptions::new())?;
+    let in_hardware = team.all_gather(u8::from(*multicast.mode() == MulticastMode::Hardware))?;
+    assert!(in_hardware.iter().all(|&mode| mode == in_hardware[0]), "only some ranks fell back");
+    Ok(())
 }
 
 fn attempt(task: &Task, id: [u8; 16]) -> Vec<Result<()>> {
@@ -76,7 +92,11 @@ fn run(
     let ids = [(); 2].map(|()| TeamId::new().unwrap().to_bytes());
     let start = |(index, ranks): (usize, &&[usize])| {
         let call = if index == victim { fault.0 } else { "" };
-        Child::start(driver, &Task { driver, ranks: ranks.to_vec(), ids, fault: (call.into(), fault.1) }, &[])
+        Child::start(
+            driver,
+            &Task { driver, ranks: ranks.to_vec(), ids, fault: (call.into(), fault.1) },
+            &[("SYMGPU_STANDIN_DEVICES", "2".as_ref())],
+        )
     };
     let children: Vec<_> = processes.iter().enumerate().map(start).collect();
     let mut answers = children.into_iter().map(Child::answer).collect::<Result<Vec<Answer>, _>>()?;
@@ -106,8 +126,8 @@ fn sweep(driver: Driver, processes: &[&[usize]], expected: &[&str]) {
             if GIVES_BACK.iter().any(|word| call.contains(word)) {
                 continue;
             }
-            let is_repeated = SURROUNDS.iter().any(|word| call.ends_with(word)) || call.contains("Event");
-            for nth in 1..=if is_repeated { count.min(3) } else { count } {
+            let is_repeated = REPEATED.iter().any(|word| call.contains(word));
+            for nth in (1..=count).filter(|&nth| !is_repeated || nth <= 2 || nth == count) {
                 match run(driver, processes, victim, (&call, nth)) {
                     Ok(report) => {
                         *struck.entry(call.clone()).or_default() += usize::from(report.fault_struck)
@@ -129,26 +149,39 @@ const THREADS: &[&[usize]] = &[&[0, 1]];
 const PROCESSES: &[&[usize]] = &[&[0], &[1]];
 
 #[test]
+#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
 fn cuda_threads() {
-    sweep(CUDA_13, THREADS, &["cuDevicePrimaryCtxRetain", "cuMemCreate", "cuMemSetAccess"]);
+    sweep(
+        CUDA_13,
+        THREADS,
+        &["cuDevicePrimaryCtxRetain", "cuMemCreate", "cuMemSetAccess", "cuMulticastBindMem"],
+    );
 }
 
 #[test]
+#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
 fn cuda_processes() {
-    sweep(CUDA_13, PROCESSES, &["cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"]);
+    sweep(
+        CUDA_13,
+        PROCESSES,
+        &["cuMemExportToShareableHandle", "cuMemImportFromShareableHandle", "cuMulticastAddDevice"],
+    );
 }
 
 #[test]
+#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
 fn hip_threads() {
     sweep(HIP_6_3, THREADS, &["hipExtMallocWithFlags", "hipDeviceEnablePeerAccess"]);
 }
 
 #[test]
+#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
 fn hip_processes_through_ipc() {
     sweep(HIP_6_3, PROCESSES, &["hipIpcGetMemHandle", "hipIpcOpenMemHandle"]);
 }
 
 #[test]
+#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
 fn hip_processes_through_descriptors() {
     sweep(HIP_7_2, PROCESSES, &["hipMemCreate", "hipMemImportFromShareableHandle", "hipMemSetAccess"]);
 }
