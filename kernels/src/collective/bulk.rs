@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symgpu_hal::{Launch, Result, View};
+use symgpu_hal::{Launch, Result, Team, View};
 
 use super::Collective;
 use super::abi::{self, ARRIVE, AWAIT, BULK_THREADS, COPY_TILE, LEAVE, QUAD_BYTES, REDUCE_TILE};
@@ -12,7 +12,7 @@ use super::session::Session;
 use super::state::fast_sum;
 
 /// Slices and rounds start at multiples of this, so that a warp's accesses fill whole cache lines.
-const GRAIN: usize = 512;
+pub const GRAIN: usize = 512;
 
 pub struct OneShot;
 pub struct TwoShot;
@@ -26,6 +26,26 @@ impl Enqueue for OneShot {
 impl Enqueue for TwoShot {
     fn enqueue(&self, session: &Session<'_>, request: &Request<'_>) -> Result<()> {
         Plan::new(session, request, true).enqueue()
+    }
+}
+
+/// The bytes of a piece that this rank works on.
+pub struct Slice {
+    pub start: usize,
+    pub len: usize,
+    /// Of any rank. Grids follow from this, as they must be equal.
+    pub longest: usize,
+}
+
+impl Slice {
+    pub fn of(team: &Team, bytes: usize) -> Self {
+        let longest = bytes.div_ceil(team.size()).next_multiple_of(GRAIN);
+        let start = bytes.min(team.rank() * longest);
+        Self { start, len: longest.min(bytes - start), longest }
+    }
+
+    fn whole(bytes: usize) -> Self {
+        Self { start: 0, len: bytes, longest: bytes }
     }
 }
 
@@ -54,7 +74,7 @@ impl Area {
     }
 
     /// The first `count` pieces of this rank.
-    fn here(self, count: usize) -> abi::Places {
+    pub fn here(self, count: usize) -> abi::Places {
         abi::Places {
             base: self.base,
             distances: 0,
@@ -153,11 +173,9 @@ impl<'a> Plan<'a> {
     fn exchange(&self, to: Area, from: Area, bytes: usize) -> Result<()> {
         let (request, state) = (self.request, self.session.state);
         let rank = state.team.rank();
-        let slice =
-            if self.sliced { bytes.div_ceil(state.layout.ranks).next_multiple_of(GRAIN) } else { bytes };
-        let start = if self.sliced { bytes.min(rank * slice) } else { 0 };
-        let own_bytes = if self.pushes || self.needs_result() { slice.min(bytes - start) } else { 0 };
-        let (to, from) = (to.advanced(start), from.advanced(start));
+        let slice = if self.sliced { Slice::of(&state.team, bytes) } else { Slice::whole(bytes) };
+        let own_bytes = if self.pushes || self.needs_result() { slice.len } else { 0 };
+        let (to, from) = (to.advanced(slice.start), from.advanced(slice.start));
         let sources = match self.pulls {
             true => from.on(request.senders(), rank % request.input_pieces()),
             false => from.here(request.input_pieces()),
@@ -167,9 +185,9 @@ impl<'a> Plan<'a> {
             false => to.here(1),
         };
         let (kernel, tiles) = match request.elements.reduction.map(fast_sum) {
-            None => (&state.kernels.bulk_copy, slice.div_ceil(COPY_TILE) * sources.count as usize),
-            Some(None) => (&state.kernels.bulk_reduce, slice.div_ceil(REDUCE_TILE)),
-            Some(Some(sum)) => (&state.kernels.bulk_sum[sum], slice.div_ceil(REDUCE_TILE)),
+            None => (&state.kernels.bulk_copy, slice.longest.div_ceil(COPY_TILE) * sources.count as usize),
+            Some(None) => (&state.kernels.bulk_reduce, slice.longest.div_ceil(REDUCE_TILE)),
+            Some(Some(sum)) => (&state.kernels.bulk_sum[sum], slice.longest.div_ceil(REDUCE_TILE)),
         };
         let shape = Launch::new(tiles.min(state.layout.bulk_blocks) as u32, BULK_THREADS);
         self.session.launch_in_steps(kernel, shape, ARRIVE | AWAIT | LEAVE, |call| abi::Bulk {

@@ -5,15 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use symgpu_hal::{AsView, AsViewMut, Error, Launch, Pod, Result, Stream, Team};
+use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, Team};
 
-use super::abi::{ARRIVE, AWAIT, MAX_TRANSFERS, MEETING_THREADS};
+use super::abi::MAX_TRANSFERS;
 use super::point_to_point::{EAGER_BYTES, Exchange, Message};
 use super::request::{Buffers, Elements, Request, Signature, refuse_overlap};
 use super::route::{Enqueue, Route};
 use super::session::Session;
 use super::state::State;
-use super::{Algorithm, Collective, CommunicatorOptions, Reduction};
+use super::{Algorithm, Collective, CommunicatorOptions, Reduction, dma};
 
 /// Collectives over a team. Clones share one order of calls.
 ///
@@ -48,6 +48,9 @@ impl Communicator {
 
     /// A clone that forces another algorithm. It involves no other rank, but ranks must agree for each call.
     pub fn using(&self, algorithm: Algorithm) -> Result<Self> {
+        if algorithm == Algorithm::Dma {
+            dma::queues(&self.state).map_err(|error| error.during("Communicator::using"))?;
+        }
         Ok(Self { algorithm, ..self.clone() })
     }
 
@@ -67,6 +70,9 @@ impl Communicator {
     }
 
     /// The algorithm of a call whose larger buffer has `bytes` bytes, spread evenly where it has pieces.
+    ///
+    /// On hardware multicast buffers, [`Algorithm::Auto`] takes [`Algorithm::Multicast`] where this says one-shot or
+    /// two-shot.
     pub fn algorithm_for(&self, collective: Collective, bytes: usize) -> Algorithm {
         let is_divided = collective.scatters() || collective.gathers() || collective == Collective::AllToAllV;
         let piece = if is_divided { bytes / self.size() } else { bytes };
@@ -361,10 +367,7 @@ impl Communicator {
                 algorithm: Algorithm::Auto,
                 buffers: [0; 3],
             };
-            Session::run(&self.state, stream, &[], signature.word(), |session| {
-                let shape = Launch::new(1, MEETING_THREADS);
-                session.launch_in_steps(&self.state.kernels.meet, shape, ARRIVE | AWAIT, |call| call)
-            })
+            Session::run(&self.state, stream, &[], signature.word(), Session::meet)
         })
     }
 
@@ -381,7 +384,7 @@ impl Communicator {
         let team = self.team();
         team.platform().call(operation, || {
             let request = Request::new(collective, elements, buffers, root, (team.rank(), team.size()))?;
-            let route = Route::choose(&self.state, self.algorithm, collective, request.piece);
+            let route = Route::for_request(&self.state, self.algorithm, &request);
             let signature = request.signature(team, route.algorithm()).word();
             let buffers = [request.output, request.input];
             Session::run(&self.state, stream, &buffers, signature, |session| route.enqueue(session, &request))

@@ -19,6 +19,7 @@ pub struct Cards {
     /// Multiprocessors, divided among the ranks that share them.
     pub multiprocessors_each: usize,
     pub total_memory: u64,
+    pub multicast: bool,
 }
 
 /// The same on every rank. Offsets are in bytes, into the communicator's control memory.
@@ -107,7 +108,7 @@ mod tests {
     fn memory_stays_within_the_stated_bounds() -> Result<()> {
         for ranks in 1..=64 {
             for multiprocessors_each in [0, 1, 16, 132, 1000] {
-                let cards = Cards { multiprocessors_each, total_memory: 1 << 40 };
+                let cards = Cards { multiprocessors_each, total_memory: 1 << 40, multicast: false };
                 let layout = Layout::new(ranks, cards, &CommunicatorOptions::new())?;
                 assert!(layout.control_bytes() <= 6 << 20, "{layout:?}");
                 assert_eq!(layout.scratch_bytes, DEFAULT_SCRATCH);

@@ -4,7 +4,9 @@
 mod abi;
 mod bulk;
 mod communicator;
+mod dma;
 mod layout;
+mod multicast;
 mod options;
 mod packets;
 mod point_to_point;

@@ -65,11 +65,17 @@ pub enum Algorithm {
     OneShot,
     /// Each rank fetches one slice and hands it to all who need it. For all-reduce, broadcast and reduce.
     TwoShot,
+    /// Two-shot with the switch summing and storing, in any order. For all-reduce. Where the buffers, the type or
+    /// [`deterministic`](CommunicatorOptions::deterministic) rule that out, it is emulated by plain two-shot.
+    Multicast,
+    /// The copy engines move the data. For all-gather and all-to-all, with [`CommunicatorOptions::dma`].
+    Dma,
 }
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: &[Self] = &[Self::Auto, Self::Packets, Self::OneShot, Self::TwoShot];
+    pub const ALL: &[Self] =
+        &[Self::Auto, Self::Packets, Self::OneShot, Self::TwoShot, Self::Multicast, Self::Dma];
 
     fn names(self) -> &'static [&'static str] {
         match self {
@@ -77,6 +83,8 @@ impl Algorithm {
             Self::Packets => &["packets", "packet"],
             Self::OneShot => &["one-shot"],
             Self::TwoShot => &["two-shot"],
+            Self::Multicast => &["multicast"],
+            Self::Dma => &["dma"],
         }
     }
 }
@@ -89,6 +97,7 @@ named!(Algorithm, "algorithm");
 pub struct CommunicatorOptions {
     pub(super) algorithm: Algorithm,
     pub(super) deterministic: bool,
+    pub(super) dma: bool,
     pub(super) scratch_bytes: Option<usize>,
     pub(super) max_blocks: Option<u32>,
     pub(super) first_epoch: u32,
@@ -111,6 +120,13 @@ impl CommunicatorOptions {
     #[must_use]
     pub fn deterministic(mut self, deterministic: bool) -> Self {
         self.deterministic = deterministic;
+        self
+    }
+
+    /// Reserves copy engines, which [`Algorithm::Dma`] needs. Forcing that algorithm here does so too.
+    #[must_use]
+    pub fn dma(mut self, dma: bool) -> Self {
+        self.dma = dma;
         self
     }
 

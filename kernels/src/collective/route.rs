@@ -4,6 +4,8 @@ use enum_dispatch::enum_dispatch;
 use symgpu_hal::Result;
 
 use super::bulk::{OneShot, TwoShot};
+use super::dma::Dma;
+use super::multicast::{InHardware, Multicast};
 use super::packets::Packets;
 use super::request::Request;
 use super::session::Session;
@@ -26,10 +28,21 @@ pub enum Route {
     Packets,
     OneShot,
     TwoShot,
+    Multicast,
+    Dma,
 }
 
 impl Route {
-    /// Every rank gets the same answer.
+    /// Ranks that agree on the request get the same answer.
+    pub fn for_request(state: &State, forced: Algorithm, request: &Request<'_>) -> Self {
+        let route = Self::choose(state, forced, request.collective, request.piece);
+        // Between two ranks the switch saves no traffic.
+        let may_improve =
+            forced == Algorithm::Auto && state.layout.ranks > 2 && !matches!(route, Self::Packets(_));
+        if may_improve && InHardware::of(state, request).is_some() { Multicast.into() } else { route }
+    }
+
+    /// The choice before the buffers are known.
     pub fn choose(state: &State, forced: Algorithm, collective: Collective, piece: usize) -> Self {
         let layout = &state.layout;
         let has_slices = !collective.scatters() && !collective.gathers();
@@ -38,6 +51,8 @@ impl Route {
             Algorithm::Packets => Packets.into(),
             Algorithm::OneShot => OneShot.into(),
             Algorithm::TwoShot if has_slices => TwoShot.into(),
+            Algorithm::Multicast if collective == Collective::AllReduce => Multicast.into(),
+            Algorithm::Dma if collective.gathers() => Dma.into(),
             _ if piece <= layout.packet_capacity().min(PACKET_BYTES / layout.ranks) => Packets.into(),
             _ if has_slices && piece > ONE_SHOT_BYTES / layout.ranks => TwoShot.into(),
             _ => OneShot.into(),
@@ -49,6 +64,8 @@ impl Route {
             Self::Packets(_) => Algorithm::Packets,
             Self::OneShot(_) => Algorithm::OneShot,
             Self::TwoShot(_) => Algorithm::TwoShot,
+            Self::Multicast(_) => Algorithm::Multicast,
+            Self::Dma(_) => Algorithm::Dma,
         }
     }
 }

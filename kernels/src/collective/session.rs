@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use symgpu_hal::extend::{Arguments, Usage};
 use symgpu_hal::{Argument, AsView, Kernel, Launch, Pod, Result, Stream, View};
 
-use super::abi::{self, ARRIVE, AWAIT, LEAVE};
+use super::abi::{self, ARRIVE, AWAIT, LEAVE, MEETING_THREADS};
 use super::request::Request;
 use super::state::State;
 
@@ -91,6 +91,16 @@ impl<'a> Session<'a> {
             self.note_end()?;
         }
         Ok(())
+    }
+
+    /// A barrier that also compares the signatures.
+    pub fn meet(&self) -> Result<()> {
+        self.launch_in_steps(
+            &self.state.kernels.meet,
+            Launch::new(1, MEETING_THREADS),
+            ARRIVE | AWAIT,
+            |call| call,
+        )
     }
 
     /// Extends the call to what has been queued without a launch: its buffers stay, and later calls come after it.

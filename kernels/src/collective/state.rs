@@ -5,18 +5,20 @@ use std::sync::atomic::AtomicBool;
 use bytemuck::{Pod, Zeroable};
 use symgpu_hal::extend::Serial;
 use symgpu_hal::{
-    AllocOptions, AsView, Device, Error, ErrorKind, Kernel, Result, SymmetricBuffer, Team, View,
+    AllocOptions, AsView, Device, DmaOptions, DmaQueues, Error, ErrorKind, Kernel, Module, Result,
+    SymmetricBuffer, Team, View,
 };
 
 use super::abi::{self, BULK_THREADS, LINE_COUNT_WORDS, MAILBOX_SLOTS, QUICK_RANKS};
 use super::layout::{Cards, Layout};
-use super::{CommunicatorOptions, DataType, Reduce, ReduceAs};
+use super::{Algorithm, CommunicatorOptions, DataType, Reduce, ReduceAs};
 use crate::library;
 
 pub struct State {
     pub team: Team,
     pub layout: Layout,
     pub kernels: Kernels,
+    pub dma: Option<DmaQueues>,
     /// Desks, tickets, lines and mailboxes, as the layout places them.
     pub control: SymmetricBuffer<u8>,
     pub scratch: SymmetricBuffer<u8>,
@@ -42,6 +44,8 @@ pub struct Kernels {
     pub bulk_reduce: Kernel,
     pub meet: Kernel,
     pub transfer: Kernel,
+    /// Only where hardware multicast may be used.
+    pub multimem_sum: Option<[Kernel; 3]>,
 }
 
 /// Which of the kernels for sums of floats does this reduction, if one does.
@@ -52,23 +56,27 @@ pub fn fast_sum(reduction: ReduceAs) -> Option<usize> {
 }
 
 impl Kernels {
-    fn load(device: &Device) -> Result<Self> {
+    fn load(device: &Device, multicast: bool) -> Result<Self> {
         let module = library::module(device, "collectives")?;
-        let sums = |family: &str| -> Result<_> {
+        let sums = |module: &Module, family: &str| -> Result<_> {
             let of = |data_type: &str| module.kernel(&format!("{family}_{data_type}"));
             Ok([of("f32")?, of("f16")?, of("bf16")?])
         };
         Ok(Self {
             quick_copy: module.kernel("quick_copy")?,
-            quick_sum: sums("quick_sum")?,
-            quick_scatter: sums("quick_scatter")?,
+            quick_sum: sums(&module, "quick_sum")?,
+            quick_scatter: sums(&module, "quick_scatter")?,
             small_copy: module.kernel("small_copy")?,
             small_reduce: module.kernel("small_reduce")?,
             bulk_copy: module.kernel("bulk_copy")?,
-            bulk_sum: sums("bulk_sum")?,
+            bulk_sum: sums(&module, "bulk_sum")?,
             bulk_reduce: module.kernel("bulk_reduce")?,
             meet: module.kernel("meet")?,
             transfer: module.kernel("transfer")?,
+            multimem_sum: match multicast {
+                true => Some(sums(&library::module(device, "collectives_multimem")?, "multimem_sum")?),
+                false => None,
+            },
         })
     }
 
@@ -106,9 +114,12 @@ struct Offer {
     options: [u64; OPTION_NAMES.len()],
     multiprocessors_each: u64,
     total_memory: u64,
+    multicast: u64,
 }
 
-const OPTION_NAMES: [&str; 5] = ["algorithm", "deterministic", "scratch_bytes", "max_blocks", "first_epoch"];
+const MULTIMEM_TARGET: u32 = 90;
+const OPTION_NAMES: [&str; 6] =
+    ["algorithm", "deterministic", "dma", "scratch_bytes", "max_blocks", "first_epoch"];
 
 /// Makes sure that all ranks have the same options, and finds the least that their cards offer.
 fn negotiate(team: &Team, options: &CommunicatorOptions) -> Result<Cards> {
@@ -117,12 +128,14 @@ fn negotiate(team: &Team, options: &CommunicatorOptions) -> Result<Cards> {
         options: [
             options.algorithm as u64,
             options.deterministic.into(),
+            options.dma.into(),
             options.scratch_bytes.map_or(u64::MAX, |bytes| bytes as u64),
             options.max_blocks.map_or(u64::MAX, u64::from),
             options.first_epoch.into(),
         ],
         multiprocessors_each: u64::from(info.multiprocessors) / team.ranks_on_card() as u64,
         total_memory: info.total_memory,
+        multicast: (info.multicast && info.ptx_target >= Some(MULTIMEM_TARGET)).into(),
     })?;
     for (index, name) in OPTION_NAMES.iter().enumerate() {
         if let Some(rank) = offers.iter().position(|offer| offer.options[index] != offers[0].options[index]) {
@@ -133,17 +146,27 @@ fn negotiate(team: &Team, options: &CommunicatorOptions) -> Result<Cards> {
     }
     let least = |field: fn(&Offer) -> u64| offers.iter().map(field).min().unwrap_or_default();
     let multiprocessors_each = least(|offer| offer.multiprocessors_each) as usize;
-    Ok(Cards { multiprocessors_each, total_memory: least(|offer| offer.total_memory) })
+    Ok(Cards {
+        multiprocessors_each,
+        total_memory: least(|offer| offer.total_memory),
+        multicast: least(|offer| offer.multicast) != 0,
+    })
 }
 
 impl State {
     pub fn new(team: &Team, options: CommunicatorOptions) -> Result<Self> {
-        let layout = Layout::new(team.size(), negotiate(team, &options)?, &options)?;
+        let cards = negotiate(team, &options)?;
+        let layout = Layout::new(team.size(), cards, &options)?;
         // A load waits for running kernels, so no rank may go on to a call until all have loaded.
-        let kernels = team.agree(Kernels::load(team.device()).and_then(|kernels| {
-            kernels.require_room(team, &layout)?;
-            Ok(kernels)
-        }))?;
+        let kernels = team.agree(
+            Kernels::load(team.device(), cards.multicast && !options.deterministic).and_then(|kernels| {
+                kernels.require_room(team, &layout)?;
+                Ok(kernels)
+            }),
+        )?;
+        let wants_dma = options.dma || options.algorithm == Algorithm::Dma;
+        let dma =
+            wants_dma.then(|| DmaQueues::with_options(team, DmaOptions::new().host_only())).transpose()?;
         let aligned = || AllocOptions::new().align(4096);
         let mut control = team
             .alloc_with(layout.control_bytes(), aligned().zeroed())?
@@ -166,6 +189,7 @@ impl State {
             team: team.clone(),
             layout,
             kernels,
+            dma,
             control_handle: handle(&control)?,
             scratch_handle: handle(&scratch)?,
             control,

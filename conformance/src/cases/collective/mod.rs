@@ -1,5 +1,6 @@
 //! The cases of `docs/contract/collective.md`.
 
+mod engines;
 mod mistakes;
 mod order;
 mod pairs;
@@ -10,5 +11,5 @@ mod trial;
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    [results::cases(), pairs::cases(), order::cases(), mistakes::cases()].concat()
+    [results::cases(), pairs::cases(), order::cases(), mistakes::cases(), engines::cases()].concat()
 }

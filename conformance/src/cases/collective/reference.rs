@@ -11,6 +11,8 @@ use crate::author::*;
 pub enum Values {
     /// Floats between -2 and 2, and any integer.
     Ordinary,
+    /// The floats 1, 2 and 3.
+    Whole,
     /// Zeros of both signs, subnormals, infinities, NaN and the ends of each range.
     Special,
 }
@@ -21,6 +23,7 @@ pub fn input(rng: &mut fastrand::Rng, data_type: DataType, values: Values, count
     for _ in 0..count {
         let bits = match values {
             Values::Ordinary => from_float(data_type, rng.f64() * 4.0 - 2.0).unwrap_or_else(|| rng.u64(..)),
+            Values::Whole => from_float(data_type, rng.u8(1..=3).into()).expect("the type is a float"),
             Values::Special => {
                 let sign = 1 << (8 * size - 1);
                 let [one, infinity] =

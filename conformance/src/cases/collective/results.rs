@@ -9,7 +9,7 @@ use crate::author::*;
 pub const ALGORITHMS: [Algorithm; 3] = [Algorithm::Packets, Algorithm::OneShot, Algorithm::TwoShot];
 pub const LEAST_SCRATCH: usize = 64 << 10;
 
-const PLACEMENTS: [(Option<Memory>, Memory); 6] = [
+pub const PLACEMENTS: [(Option<Memory>, Memory); 6] = [
     (Some(Memory::Symmetric), Memory::Symmetric),
     (Some(Memory::Ordinary), Memory::Ordinary),
     (Some(Memory::Symmetric), Memory::Ordinary),

@@ -1,1 +1,0 @@
-//! Puts through DMA queues.
