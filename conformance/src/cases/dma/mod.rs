@@ -1,7 +1,29 @@
 //! The cases of `docs/contract/dma.md`.
 
+mod from_host;
+mod from_kernels;
+
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![]
+    from_host::cases().into_iter().chain(from_kernels::cases()).collect()
+}
+
+/// The ranks after and before this one, round a ring.
+fn neighbours(team: &Team) -> (usize, usize) {
+    ((team.rank() + 1) % team.size(), (team.rank() + team.size() - 1) % team.size())
+}
+
+/// The table, or a skip where the card has too few hardware queues for it.
+fn table(team: &Team, options: DmaOptions) -> Verdict<DmaQueues> {
+    match DmaQueues::with_options(team, options) {
+        Err(error) if error.kind() == ErrorKind::LimitExceeded => skip(error.cause()),
+        other => Ok(other?),
+    }
+}
+
+/// Makes every rank's queued work visible to all.
+fn meet(team: &Team, stream: &Stream) -> Result<()> {
+    stream.synchronize()?;
+    team.host_barrier()
 }

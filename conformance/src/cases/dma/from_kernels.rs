@@ -1,0 +1,203 @@
+//! Kernels' requests.
+
+use std::sync::Arc;
+
+use symgpu_hal::raw::{Backend, Layer, Layered, Ordinal};
+
+use super::{meet, neighbours, table};
+use crate::author::*;
+
+const SIGNALLED: u64 = 0x8765_4321_0000_0001;
+
+pub(super) fn cases() -> Vec<Case> {
+    let bad = |name: &str, bytes, peer, channel, words: &'static [&'static str]| {
+        Case::on_team(9, name, move |cx, team| {
+            a_bad_put_fails_the_team(cx, &team, (bytes, peer, channel), words)
+        })
+    };
+    vec![
+        on_team!(4, a_kernels_signal_follows_its_data),
+        on_device!(4, a_put_of_many_descriptors_signals_once_across_the_rings_end),
+        on_team!(5, a_kernel_sees_which_queues_are_dirty),
+        on_team!(5, the_hosts_flush_covers_a_kernels_put),
+        on_team!(5, flushes_race_puts),
+        Case::on_team(5, "flushes_race_puts_on_128_queues", flushes_race_puts).ranks(16).threads(),
+        on_team!(6, small_and_large_puts_keep_their_order),
+        on_team!(6, a_kernels_puts_can_be_replayed),
+        on_team!(7, a_full_ring_pushes_back_and_warps_are_spread),
+        on_team!(8, a_table_for_the_host_is_no_argument),
+        bad("a_kernels_wrong_peer_fails_the_team", 256, 64, 0, &["64"]),
+        bad("a_kernels_wrong_channel_fails_the_team", 256, 0, 1, &["channel"]),
+        bad("a_kernels_wrong_count_fails_the_team", 257, 0, 0, &["257 bytes"]),
+        bad("a_kernels_absurd_count_fails_the_team", u64::MAX, 0, 0, &[]),
+    ]
+}
+
+/// What every case here starts from. Rank r's outbox holds `random_for(r)`.
+struct Rig {
+    kernel: Kernel,
+    queues: DmaQueues,
+    stream: Stream,
+    inbox: SymmetricBuffer<u8>,
+    outbox: Buffer<u8>,
+    signals: SymmetricBuffer<u64>,
+}
+
+impl Rig {
+    fn new(cx: &Context, team: &Team, kernel: &str, options: DmaOptions, bytes: usize) -> Verdict<Self> {
+        let (kernel, stream) =
+            (test_kernels!("dma").kernel(team.device(), kernel)?, cx.stream_on(team.device())?);
+        let outbox = stream.upload(&cx.random_for(team.rank() as u64, bytes))?;
+        let queues = table(team, options)?;
+        stream.synchronize()?;
+        Ok(Self { kernel, queues, stream, inbox: team.zeros(bytes)?, outbox, signals: team.zeros(1)? })
+    }
+
+    /// Launches the kernel with the table, the inbox, the outbox and then `rest`.
+    fn launch(&self, shape: Launch, rest: &[&dyn Argument]) -> Result<()> {
+        let first: [&dyn Argument; 3] = [&self.queues, &self.inbox.symmetric(), &self.outbox];
+        // SAFETY: every kernel of the file starts with these parameters, and each case passes its others.
+        unsafe { self.stream.launch(&self.kernel, shape, &[&first, rest].concat()) }
+    }
+
+    fn put_pieces(&self, bytes: u64, count: u32, peer: usize, channel: u32) -> Result<()> {
+        self.launch(Launch::new(1, 1), &[&bytes, &count, &self.signals.signal(0)?, &(peer as u32), &channel])
+    }
+
+    fn expect_outbox_of(&self, cx: &Context, rank: usize) -> Verdict {
+        expect_same(&self.stream.download(&self.inbox)?, &cx.random_for(rank as u64, self.inbox.len()))
+    }
+
+    fn expect_signalled(&self, cx: &Context, team: &Team) -> Verdict {
+        team.wait_signal(&self.stream, self.signals.signal(0)?, Compare::Equal, SIGNALLED)?;
+        self.expect_outbox_of(cx, neighbours(team).1)
+    }
+}
+
+fn a_kernels_signal_follows_its_data(cx: &Context, team: Team) -> Verdict {
+    // Plain stores, the smallest request, and one that takes a while.
+    for bytes in [0, 128, 129, cx.scale(3000, 8 << 20)] {
+        let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().channels(2), 2 * bytes)?;
+        rig.put_pieces(bytes as u64, 2, neighbours(&team).0, 1)?;
+        rig.expect_signalled(cx, &team)?;
+        drop(rig);
+        team.host_barrier()?;
+    }
+    Ok(())
+}
+
+struct ShortDescriptors(Platform);
+
+// SAFETY: a smaller limit asks less of the engines.
+unsafe impl Layer for ShortDescriptors {
+    fn inner(&self) -> &dyn Backend {
+        self.0.backend()
+    }
+
+    fn max_descriptor_bytes(&self, _: Ordinal) -> usize {
+        100
+    }
+}
+
+fn a_put_of_many_descriptors_signals_once_across_the_rings_end(cx: &Context) -> Verdict {
+    let platform = Platform::new(Arc::new(Layered(ShortDescriptors(cx.platform().clone()))));
+    let rank = |team: &Team| {
+        let rig = Rig::new(cx, team, "put_pieces", DmaOptions::new().ring_len(64), 301 * 65)?;
+        rig.put_pieces(301, 65, neighbours(team).0, 0)?;
+        rig.expect_signalled(cx, team)
+    };
+    cx.team_options().threads(&platform, 2, |team| Ok(rank(&team)))?.into_iter().collect()
+}
+
+fn a_kernel_sees_which_queues_are_dirty(cx: &Context, team: Team) -> Verdict {
+    let len: u32 = cx.scale(100, 4 << 20);
+    let rig = Rig::new(cx, &team, "watch_dirt", DmaOptions::new().channels(2), 4 * len as usize)?;
+    let seen = rig.stream.upload(&[9u32; 3])?;
+    rig.launch(Launch::new(1, 1), &[&len, &seen])?;
+    expect_same(&rig.stream.download(&seen)?, &[0; 3])
+}
+
+fn the_hosts_flush_covers_a_kernels_put(cx: &Context, team: Team) -> Verdict {
+    let (bytes, (next, previous)) = (cx.scale(1000, 16 << 20), neighbours(&team));
+    let rig = Rig::new(cx, &team, "put_unflushed", DmaOptions::new(), bytes)?;
+    rig.launch(Launch::new(1, 1), &[&(bytes as u64), &(next as u32)])?;
+    rig.stream.synchronize()?;
+    rig.queues.flush()?;
+    assert!(rig.queues.dirty().is_empty());
+    team.host_barrier()?;
+    rig.expect_outbox_of(cx, previous)
+}
+
+fn flushes_race_puts(cx: &Context, team: Team) -> Verdict {
+    const LEN: usize = 40;
+    let (each, warp) = (8 * 4 * LEN, team.device().info().warp_size);
+    let rig = Rig::new(cx, &team, "put_everywhere", DmaOptions::new().channels(8), team.size() * each)?;
+    let wrong = rig.stream.upload(&[9u32; 8])?;
+    rig.launch(Launch::new(1, 8 * warp), &[&(LEN as u32), &wrong])?;
+    expect_same(&rig.stream.download(&wrong)?, &[0; 8])?;
+    team.host_barrier()?;
+    let first_part = |rank: usize| cx.random_for::<u8>(rank as u64, rig.inbox.len()).into_iter().take(each);
+    expect_same(&rig.stream.download(&rig.inbox)?, &Vec::from_iter((0..team.size()).flat_map(first_part)))
+}
+
+fn small_and_large_puts_keep_their_order(cx: &Context, team: Team) -> Verdict {
+    let (large, (next, previous)) = (cx.scale(1000, 8 << 20), neighbours(&team));
+    let rig = Rig::new(cx, &team, "put_layers", DmaOptions::new(), large + 64)?;
+    rig.launch(Launch::new(1, 1), &[&(large as u64), &(next as u32)])?;
+    meet(&team, &rig.stream)?;
+    let sent = cx.random_for::<u8>(previous as u64, large + 64);
+    let mut expected = sent[64..].to_vec();
+    expected[8..24].copy_from_slice(&sent[1..17]);
+    expected[16..32].copy_from_slice(&sent[2..18]);
+    expect_same(&rig.stream.download(&rig.inbox.slice(..large)?)?, &expected)
+}
+
+fn a_kernels_puts_can_be_replayed(cx: &Context, team: Team) -> Verdict {
+    let (next, previous) = neighbours(&team);
+    let mut rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().ring_len(64), 30 * 200)?;
+    let graph = rig.stream.capture(|_| rig.put_pieces(200, 30, next, 0))?;
+    for round in 1..=3 {
+        rig.stream.write(&mut rig.outbox, &cx.random_for((100 * round + team.rank()) as u64, 30 * 200))?;
+        rig.stream.replay(&graph)?;
+        meet(&team, &rig.stream)?;
+        rig.expect_outbox_of(cx, 100 * round + previous)?;
+        team.host_barrier()?;
+    }
+    Ok(())
+}
+
+fn a_full_ring_pushes_back_and_warps_are_spread(cx: &Context, team: Team) -> Verdict {
+    let (warp, (next, previous)) = (team.device().info().warp_size, neighbours(&team));
+    for spread in [true, false] {
+        let options = DmaOptions::new().channels(3).spread(spread).ring_len(64);
+        let rig = Rig::new(cx, &team, "put_from_all_threads", options, 4 * warp as usize * 130)?;
+        let channels = rig.stream.zeros::<u32>(4 * warp as usize)?;
+        rig.launch(Launch::new(2, 2 * warp), &[&130u64, &(next as u32), &channels])?;
+        meet(&team, &rig.stream)?;
+        rig.expect_outbox_of(cx, previous)?;
+        let expected = (0..4 * warp).map(|thread| if spread { thread / warp % 3 } else { 0 });
+        expect_same(&rig.stream.download(&channels)?, &Vec::from_iter(expected))?;
+        drop(rig);
+        team.host_barrier()?;
+    }
+    Ok(())
+}
+
+fn a_table_for_the_host_is_no_argument(cx: &Context, team: Team) -> Verdict {
+    let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().host_only(), 8)?;
+    rig.put_pieces(8, 1, 0, 0).fails_with(ErrorKind::InvalidArgument)?.mentions(&["host_only"])
+}
+
+fn a_bad_put_fails_the_team(cx: &Context, team: &Team, put: (u64, usize, u32), words: &[&str]) -> Verdict {
+    let (rig, (bytes, peer, channel)) = (Rig::new(cx, team, "put_pieces", DmaOptions::new(), 256)?, put);
+    // The failure may reach a rank while it still waits in the barrier.
+    let met = team.host_barrier();
+    if team.rank() == 1 {
+        rig.put_pieces(bytes, 1, peer, channel)?;
+        rig.stream.synchronize().fails_with(ErrorKind::InvalidArgument)?.mentions(words)?;
+    }
+    met.and_then(|()| team.host_barrier()).fails_with(ErrorKind::InvalidArgument)?.mentions(words)?;
+    let untouched = cx.stream()?;
+    expect_same(&untouched.download(&rig.inbox)?, &[0; 256])?;
+    expect_same(&untouched.download(&rig.signals)?, &[0])
+}
