@@ -200,7 +200,7 @@ impl Turn<'_> {
         };
 
         let (addresses, data) = (&self.addresses, &mut self.data);
-        let mut changed = false;
+        let changed;
         match space {
             Space::Global | Space::Generic => {
                 self.hook.global(&access, data).or_else(denied)?;
