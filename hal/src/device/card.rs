@@ -25,6 +25,7 @@ pub(super) struct Card {
 
 impl Card {
     pub(super) fn open(platform: &Platform, ordinal: Ordinal) -> Result<Self> {
+        let _span = tracing::debug_span!("open a device", ordinal).entered();
         let info = platform.backend().device_info(ordinal)?;
         Ok(Self {
             platform: platform.clone(),

@@ -1,7 +1,7 @@
 //! Stopping the library's threads before the driver shuts down.
 //!
 //! A driver tears itself down in an exit handler, and can crash if another thread is calling it. Ours is
-//! registered later, so it runs first: it waits for each thread to reach its next wait, where that stays.
+//! registered later, so it runs first: it waits for each thread to reach its next wait or chore, and stay there.
 
 use std::cell::Cell;
 use std::sync::Once;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::Platform;
+use crate::device::exit::stop_if_exiting;
 use crate::raw::{Role, Wait};
 
 /// How long the thread stays after its last chore, so that a steady trickle does not restart it each time.
@@ -68,7 +69,10 @@ impl<C: Chore> Backlog<C> {
         state.runners += 1;
         drop(state);
         // A chore may drop a user's value, whose panic must not stop the others.
-        let run = |chore: C| catch_unwind(AssertUnwindSafe(|| chore.run(platform))).ok().flatten();
+        let run = |chore: C| {
+            stop_if_exiting();
+            catch_unwind(AssertUnwindSafe(|| chore.run(platform))).ok().flatten()
+        };
         let refused: Vec<C> = due.into_iter().filter_map(run).collect();
         let mut state = self.state.lock();
         state.chores.splice(..0, refused);

@@ -21,6 +21,8 @@ use crate::{Device, Error, ErrorKind, Platform, Result};
 /// How many of a bin's newest blocks are looked at, and how many of its oldest are asked about.
 const LOOK_AT: usize = 16;
 const ASK_ABOUT: usize = 4;
+/// A second block of this size costs more than a second look for a first.
+const LARGE: usize = 1 << 20;
 /// A host that runs out of memory kills the process instead of refusing, so the pinned cache is emptied before
 /// it grows past this, or past four times the most that was in use.
 const PINNED_CACHE: usize = 1 << 30;
@@ -158,16 +160,22 @@ impl Pool {
         Some(cached)
     }
 
-    /// How many blocks a step needs depends on how far the host runs ahead, which no warm-up can foresee.
+    /// Waits for a cached block that work still uses.
     #[cold]
     fn await_reuse(&self, size: usize, stream: Option<&Arc<Timeline>>) -> Option<(Block, Uses)> {
-        if !NoGrowth::is_active() {
+        let patience = if NoGrowth::is_active() {
+            // How many blocks a step needs depends on how far the host runs ahead, which no warm-up foresees.
+            self.platform.collect();
+            PATIENCE
+        } else if size >= LARGE {
+            // The marker that `reuse` has just recorded takes a moment to pass, even on an idle stream.
+            Duration::from_micros(20)
+        } else {
             return None;
-        }
-        self.platform.collect();
+        };
         let blocks = || self.state.lock().bins.get(&size).map_or(0, VecDeque::len);
         let mut found = None;
-        self.platform.wait_briefly(PATIENCE, || {
+        self.platform.wait_briefly(patience, || {
             if found.is_none() {
                 found = (0..blocks().div_ceil(ASK_ABOUT)).find_map(|_| self.reuse(size, stream));
             }
@@ -288,6 +296,7 @@ impl Device {
     /// It waits up to two seconds. What queued work still uses then, or cannot be freed because a kernel waits
     /// for a peer, goes back later.
     pub fn trim(&self) {
+        let _span = tracing::debug_span!("trim", device = self.ordinal()).entered();
         self.platform().collect();
         self.pool(Space::Device).release_cached();
         self.pool(Space::Pinned).release_cached();

@@ -55,6 +55,7 @@ impl Stream {
     }
 
     fn end_capture(&self, recording: &Recording) -> Result<Graph> {
+        let _span = tracing::debug_span!("build a graph").entered();
         let platform = self.platform();
         // SAFETY: `self` keeps the stream.
         let (raw, recorded) =

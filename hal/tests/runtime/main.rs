@@ -1,0 +1,9 @@
+//! What no conformance case can show: executors, tuning, tracing and the process's exit, on the mock.
+
+mod awaiting;
+mod child;
+mod exit;
+mod housekeeping;
+mod spans;
+mod transfers;
+mod tuning;
