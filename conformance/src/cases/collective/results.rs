@@ -242,18 +242,19 @@ fn a_gather_of_more_than_four_gibibytes(cx: &Context, team: Team) -> Verdict {
     }
     let (comm, stream) = (Communicator::new(&team)?, cx.stream()?);
     let (mut symmetric, mut ordinary) = (team.alloc::<u8>(2 * PIECE)?, stream.alloc::<u8>(2 * PIECE)?);
-    let marks = [0, (1 << 31) - 8, PIECE - 16];
-    let mark = |rank: usize, at: usize| cx.random_for::<u8>((rank * PIECE + at) as u64, 16);
+    // The end of a piece lies across 2^31 or 2^32.
+    let marks = [0, PIECE - 64];
+    let mark = |rank: usize, at: usize| cx.random_for::<u8>((rank * PIECE + at) as u64, 64);
     for mut buffer in [symmetric.view_mut(), ordinary.view_mut()] {
         stream.fill(&mut buffer, 0)?;
         for at in marks {
             let start = team.rank() * PIECE + at;
-            stream.write(&mut buffer.slice_mut(start..start + 16)?, &mark(team.rank(), at))?;
+            stream.write(&mut buffer.slice_mut(start..start + 64)?, &mark(team.rank(), at))?;
         }
         comm.all_gather_in_place(&stream, &mut buffer)?;
         for (rank, at) in [0, 1].into_iter().flat_map(|rank| marks.map(|at| (rank, at))) {
             let start = rank * PIECE + at;
-            expect_same(&stream.download(&buffer.slice(start..start + 16)?)?, &mark(rank, at))?;
+            expect_same(&stream.download(&buffer.slice(start..start + 64)?)?, &mark(rank, at))?;
         }
     }
     Ok(())
