@@ -109,7 +109,7 @@ __device__ u32 (*operators[])(u32, u32) = {plus, times, larger};
 EACH(function_pointers, u32, u32, operators[z % 3](x, y))
 
 struct Shape {
-  __device__ virtual u32 area(u32 scale) const = 0;
+  __device__ virtual u32 area(u32 scale) const { return scale; }
 };
 struct Square : Shape {
   u32 side;

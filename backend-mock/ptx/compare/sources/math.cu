@@ -14,7 +14,7 @@ EACH(single_cbrt, float, float, cbrtf(x)) // in=f32 out=f32 ulps=2
 EACH(single_fmod, float, float, fmodf(x, y)) // in=f32 out=f32
 EACH(single_hypot, float, float, hypotf(x, y)) // in=f32 out=f32 ulps=4
 EACH(single_roundings, float, float, roundf(x) + floorf(y) * rintf(z)) // in=f32 out=f32
-EACH(single_root_ratio, float, float, sqrtf(x) / y) // in=f32 out=f32
+EACH(single_root_ratio, float, float, __fsqrt_rn(x) / y) // in=f32 out=f32
 EACH(single_scale, float, float, ldexpf(x, int(y) % 300)) // in=f32 out=f32
 EACH(single_next, float, float, nextafterf(x, y)) // in=f32 out=f32
 EACH(single_directed, float, float, __fmaf_ru(__fadd_rd(x, y), __fdiv_rz(y, z), __fsqrt_ru(z))) // in=f32 out=f32

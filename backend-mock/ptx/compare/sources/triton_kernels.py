@@ -142,7 +142,7 @@ def write(number: int) -> None:
     function, element, settings = CASES[number]
     signature = dict.fromkeys(["a", "b", "c", "out"], f"*{element}")
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
-    options = {"num_warps": 4, "enable_fp_fusion": False}
+    options = {"num_warps": 4, "enable_fp_fusion": False, "ptx_version": 87}
     compiled = triton.compile(ASTSource(function, signature, {}, aligned), GPUTarget("cuda", 90, 32), options)
     path = Path(sys.argv[1]) / f"triton-{function.__name__}-{element}.ptx"
     path.write_text(compiled.asm["ptx"])

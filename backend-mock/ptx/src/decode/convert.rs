@@ -1,7 +1,7 @@
 //! Moves and conversions.
 
 use crate::decode::float::rounding;
-use crate::decode::function::{ADD, Builder};
+use crate::decode::function::{ADD, Builder, COPY};
 use crate::decode::memory::state_space;
 use crate::decode::operand::{elements, exactly};
 use crate::error::{Error, Result};
@@ -23,6 +23,7 @@ fn on_host(mode: &Mode) -> Option<Alu> {
     }
     let nearest = mode.round == Round::Nearest && !mode.output.paired;
     Some(match (mode.input.format(), mode.output.format()) {
+        (Some(F32), Some(F32)) => COPY,
         (Some(Bf16), Some(F32)) => by_row!(|a, _, _, _| a << 16),
         (Some(F16), Some(F32)) => by_lane(|a, _, _, _| single_bits(half::f16::from_bits(a as u16).to_f32())),
         (Some(F32), Some(Bf16)) if nearest => by_row!(|a, _, _, _| match a & 0xffff_ffff {
@@ -135,14 +136,16 @@ impl<'a> Builder<'_, 'a> {
             (opcode.take("ftz"), opcode.take("relu"), opcode.take("satfinite"));
         let whole = opcode.take_with(|name| rounding(name.strip_suffix('i')?));
         let round = whole.or_else(|| opcode.take_with(rounding));
-        mode.round =
-            round.or_else(|| opcode.take("rna").then_some(Round::NearestAway)).unwrap_or(Round::Nearest);
+        mode.round = round.unwrap_or(Round::Nearest);
         mode.detail = if whole.is_some() { float::INTEGRAL } else { 0 };
 
         let is_fp8 = |ty: Type| matches!(ty.format(), Some(Format::E4m3 | Format::E5m2));
         let (general, count) = match (from.format(), to.format()) {
             (Some(Format::Tf32), _) => return Err(opcode.unsupported()),
             _ if is_fp8(to) && !mode.finite => return Err(opcode.unsupported()),
+            (Some(Format::F32), Some(Format::Tf32)) if round.is_none() && opcode.take("rna") => {
+                (by_lane(float::round_away_to_tf32), 2)
+            }
             (Some(Format::F32), Some(_)) if to.paired => (by_lane(float::floats_to_pair), 3),
             (Some(_), Some(_)) if from.paired == to.paired => {
                 (by_lane(|a, b, c, m| elementwise(a, b, c, m, float::float_to_float)), 2)

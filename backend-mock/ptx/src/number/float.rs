@@ -82,12 +82,22 @@ fn write(value: f64, operands: &[u64], mode: &Mode) -> u64 {
         Format::F64 => finish(double_bits(value, operands), mode),
         _ if value.is_nan() && mode.saturate => 0,
         format if value.is_nan() => format.nan(),
+        _ if value.is_finite() => write_exact(Exact::of(value), mode),
         format => finish(format.encode(value, mode.round), mode),
     }
 }
 
 fn write_exact(value: Exact, mode: &Mode) -> u64 {
-    finish(mode.output_format().round(value, mode.round), mode)
+    let format = mode.output_format();
+    let bits = format.round(value, mode.round);
+    // A GPU flushes what would be subnormal at full precision, even if it rounds up to a normal here.
+    if mode.flush && bits & !format.sign() == format.smallest_normal() {
+        let doubled = format.round(Exact { exponent: value.exponent + 1, ..value }, mode.round);
+        if doubled & !format.sign() < 2 * format.smallest_normal() {
+            return finish(bits & format.sign(), mode);
+        }
+    }
+    finish(bits, mode)
 }
 
 /// Applies `op` to a value, or to both halves of a pair.
@@ -214,23 +224,24 @@ pub fn extreme(a: u64, b: u64, _: u64, mode: &Mode) -> u64 {
 fn whole(value: f64, round: Round) -> f64 {
     match round {
         Round::Nearest => value.round_ties_even(),
-        Round::NearestAway => value.round(),
+
         Round::Zero => value.trunc(),
         Round::Down => value.floor(),
         Round::Up => value.ceil(),
     }
 }
 
-/// In a conversion, `.ftz` touches only single precision.
+/// In a conversion, `.ftz` touches only single precision, and GPUs ignore it on the way to `f16`.
 fn read_for_conversion(a: u64, mode: &Mode) -> f64 {
-    read(a, &Mode { flush: mode.flush && mode.input_format() == Format::F32, ..*mode })
+    let flush = mode.flush && mode.input_format() == Format::F32 && mode.output_format() != Format::F16;
+    read(a, &Mode { flush, ..*mode })
 }
 
 pub fn float_to_float(a: u64, _: u64, _: u64, mode: &Mode) -> u64 {
     let value = read_for_conversion(a, mode);
     let (from, to) = (mode.input_format(), mode.output_format());
     if value.is_nan() && !mode.saturate && (from == Format::F64 || to == Format::F64) {
-        return convert_nan(a, from, to);
+        return convert_nan(if mode.flush && from == Format::F32 { from.nan() } else { a }, from, to);
     }
     let value = if mode.detail == INTEGRAL { whole(value, mode.round) } else { value };
     let bits = write(value, &[], &Mode { flush: mode.flush && to == Format::F32, ..*mode });
@@ -242,6 +253,13 @@ fn convert_nan(bits: u64, from: Format, to: Format) -> u64 {
     let payload = (bits & (from.smallest_normal() - 1)) << (64 - from.smallest_normal().ilog2());
     let sign = if bits & from.sign() == 0 { 0 } else { to.sign() };
     sign | to.infinity() | (payload | 1 << 63) >> (64 - to.smallest_normal().ilog2())
+}
+
+/// `cvt.rna.tf32.f32`. GPUs do it in integer arithmetic, which shows in what becomes of a NaN.
+pub fn round_away_to_tf32(a: u64, _: u64, _: u64, mode: &Mode) -> u64 {
+    const LAST_PLACE: u64 = 1 << 13;
+    let rounded = a.wrapping_add(if single(a).is_finite() { LAST_PLACE / 2 } else { 0 }) & !(LAST_PLACE - 1);
+    if mode.finite && !single(rounded).is_finite() { rounded - LAST_PLACE } else { rounded }
 }
 
 /// Converts two values into a pair; the first goes into the upper half.

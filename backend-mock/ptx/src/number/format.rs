@@ -5,7 +5,7 @@ use crate::number::exact::Exact;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Round {
     Nearest,
-    NearestAway,
+
     Zero,
     Down,
     Up,
@@ -125,11 +125,11 @@ impl Format {
         let (kept, rest) = (scaled >> 2, scaled & 3);
         let increment = match round {
             Round::Nearest => rest > 2 || rest == 2 && kept & 1 == 1,
-            Round::NearestAway => rest >= 2,
+
             _ => outward && rest != 0,
         };
         let magnitude = (((last - self.least_exponent()) as u128) << fraction) + kept + u128::from(increment);
-        let overflows = outward || matches!(round, Round::Nearest | Round::NearestAway);
+        let overflows = outward || round == Round::Nearest;
         sign | magnitude.min((self.infinity() - u64::from(!overflows)).into()) as u64
     }
 }

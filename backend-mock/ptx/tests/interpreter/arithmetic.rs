@@ -48,6 +48,11 @@ fn floats_round_flush_and_saturate() {
     check(&[
         ("add.rp.f32", &[ONE, 1], 0x3f80_0001),
         ("add.rp.ftz.f32", &[ONE, 1], 0x3f80_0000),
+        ("mul.rn.ftz.f32", &[0x3f7f_ffff, 0x80_0000], 0),
+        ("mul.rn.f32", &[0x3f7f_ffff, 0x80_0000], 0x80_0000),
+        ("cvt.rp.ftz.f16.f32", &[1], 1),
+        ("cvt.f32.f32", &[NAN], 0xffc0_0001),
+        ("cvt.rna.satfinite.tf32.f32", &[0x7fc0_0005], 0x7fbf_e000),
         ("sub.rm.f32", &[ONE, ONE], 0x8000_0000),
         ("mul.rz.f32", &[0x7f7f_ffff, 0x4000_0000], 0x7f7f_ffff),
         ("add.f32", &[NAN, ONE], 0x7fff_ffff),
