@@ -13,6 +13,10 @@ use crate::trace::Trace;
 use crate::work::panic_text;
 use crate::{Finding, Mock, MockBackend, Operation, Report};
 
+/// How long the other ranks go on after a panic. A failed assertion is often one half of a race, and this lets
+/// the other half run before the team is aborted.
+const PANIC_GRACE: Duration = Duration::from_millis(100);
+
 /// One schedule that has run: how it ended, and what happened in it.
 #[must_use]
 pub struct Run<T> {
@@ -188,7 +192,10 @@ impl Mock {
             let mortal = |team| match catch_unwind(AssertUnwindSafe(|| program(team))) {
                 Ok(result) => result.map(Some),
                 Err(payload) if payload.is::<Killed>() => Ok(None),
-                Err(payload) => resume_unwind(payload),
+                Err(payload) => {
+                    platform.sleep(PANIC_GRACE);
+                    resume_unwind(payload)
+                }
             };
             Ok(options.threads(platform, ranks, mortal)?.into_iter().flatten().collect())
         }

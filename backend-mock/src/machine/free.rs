@@ -6,7 +6,7 @@ use parking_lot::MutexGuard;
 use symgpu_hal::raw::Wait;
 
 use super::{Machine, State};
-use crate::work::Push;
+use crate::work::{FREE_SLICE, Push};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 /// Nothing announces a store by the host or by another process, so blocked work is polled this often.
@@ -14,7 +14,6 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 const PUSH_INTERVAL: Duration = Duration::from_millis(10);
 /// One push in this many goes to every parked warp.
 const THOROUGH_PUSHES: u32 = 32;
-const STEPS_PER_BURST: usize = 32;
 
 impl State {
     /// Runs device work for a short while, and says whether there was any.
@@ -22,7 +21,9 @@ impl State {
         if self.poll_is_due() || self.streams.busy().all(|(_, stream)| stream.blocked) {
             self.poll_streams();
         }
-        (0..STEPS_PER_BURST).take_while(|_| self.run_some_stream()).count() > 0
+        let start = self.world.effort;
+        while self.world.effort - start < FREE_SLICE && self.run_some_stream() {}
+        self.world.effort != start
     }
 }
 
@@ -36,15 +37,18 @@ impl Machine {
     pub fn work(&self) {
         let mut state = self.state.lock();
         let (mut idle_since, mut pushed, mut pushes) = (Instant::now(), Instant::now(), 0u32);
+        let mut thawing = false;
         while !state.closing {
-            if pushed.elapsed() >= PUSH_INTERVAL {
+            if thawing || pushed.elapsed() >= PUSH_INTERVAL {
                 pushes = pushes.wrapping_add(1);
                 let State { streams, world, .. } = &mut *state;
+                let progress = world.progress;
                 streams
                     .push_warps(world, if pushes % THOROUGH_PUSHES == 0 { Push::All } else { Push::Light });
-                pushed = Instant::now();
+                // One warp that gives up is usually the first of many.
+                (thawing, pushed) = (world.progress != progress, Instant::now());
             }
-            if state.burst() {
+            if state.burst() || thawing {
                 idle_since = Instant::now();
                 self.progress.notify_all();
                 MutexGuard::bump(&mut state);

@@ -12,6 +12,7 @@ use crate::findings::Finding;
 use crate::memory::{AddressSpace, Backing, Kind, Mapping, POISON, Pages, Place, Target};
 use crate::race::{Agent, AgentId, Checker, Clock, Mode, Operation, Race};
 use crate::trace::Trace;
+use crate::work::Landings;
 use crate::{Checks, Mock};
 
 /// Kernels often take a clock reading of zero to mean none.
@@ -38,6 +39,8 @@ pub(crate) struct World {
     pub memory: AddressSpace,
     pub devices: Vec<Device>,
     pub checker: Option<Checker>,
+    /// Kept between instructions only for its allocation.
+    pub landings: Landings,
     pub findings: Vec<Finding>,
     pub trace: Option<Trace>,
     /// What kernels have printed, if a log is kept.
@@ -76,6 +79,7 @@ impl World {
             memory: AddressSpace::new(),
             devices: (0..settings.device_count()).map(device).collect(),
             checker: (checks.races || checks.unwritten).then(Checker::new),
+            landings: Landings::default(),
             findings: Vec::new(),
             trace: None,
             printed: String::new(),
@@ -93,6 +97,10 @@ impl World {
     /// Nanoseconds.
     pub fn now(&self) -> u64 {
         self.started.map_or(self.simulated, |started| EPOCH + started.elapsed().as_nanos() as u64)
+    }
+
+    pub fn runs_free(&self) -> bool {
+        self.started.is_some()
     }
 
     /// Lets simulated time pass.

@@ -14,7 +14,9 @@ use crate::race::BlockId;
 /// A block that sleeps this often and gets nowhere is taken to be polling.
 const MAX_IDLE_SLEEPS: u32 = 20_000;
 const ROUNDS_AT_A_TIME: u32 = 64;
-const MAX_BUDGET: u64 = 1 << 14;
+const MAX_BUDGET: u64 = 1 << 12;
+/// The instructions after which a machine that runs free lets other threads have its lock.
+pub(crate) const FREE_SLICE: u64 = 1 << 12;
 
 /// How hard to push parked warps round their loops. A loop may be bounded, or look at the clock or at an abort
 /// word only now and then, so a warp that is parked need not be stuck.
@@ -263,7 +265,10 @@ impl Grid {
         let mut warps: Vec<WarpId> = self.parked.iter().map(|(warp, _)| *warp).collect();
         warps.retain(|warp| push != Push::Timers || self.waits_for_time(*warp));
         warps.sort_unstable();
-        let mut stuck_lines = Vec::new();
+        if push == Push::All {
+            context.world.rng.shuffle(&mut warps);
+        }
+        let (mut stuck_lines, start) = (Vec::new(), context.world.effort);
         for warp in warps {
             let line = self.block(warp).and_then(|block| block.line(warp.1));
             if stuck_lines.contains(&line) {
@@ -274,6 +279,8 @@ impl Grid {
             self.parked.swap_remove(index);
             if !self.push_warp(warp, push, context)? && push != Push::All {
                 stuck_lines.push(line);
+            } else if context.world.runs_free() && context.world.effort - start > FREE_SLICE {
+                break;
             }
         }
         Ok(())

@@ -3,9 +3,10 @@
 use std::sync::atomic;
 
 use smallvec::SmallVec;
-use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site, WARP_SIZE};
+use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site};
 
 use super::Context;
+use crate::machine::World;
 use crate::memory::{Accessor, Place, Violation, word};
 use crate::race::{BlockId, Checker, Target};
 
@@ -49,8 +50,26 @@ unsafe fn perform(access: &Access<'_>, lane: usize, host: *mut u8, data: &mut u1
     false
 }
 
-/// Where the lanes of one instruction have landed. Kept only for the checker and the timeline.
-type Landings = SmallVec<[(u8, Place, bool); WARP_SIZE]>;
+/// Where the lanes of one instruction have landed.
+#[derive(Default)]
+pub(crate) struct Landings {
+    /// For the checker.
+    targets: Vec<Target>,
+    /// For the timeline, if it wants this access.
+    signals: Option<Vec<Place>>,
+}
+
+impl Landings {
+    #[inline(always)]
+    fn note(&mut self, lane: usize, place: Place, same_value: bool) {
+        if let Some(region) = place.region {
+            self.targets.push(Target { lane: lane as u8, region, offset: place.offset as u64, same_value });
+        }
+        if let Some(signals) = &mut self.signals {
+            signals.push(place);
+        }
+    }
+}
 
 impl WarpHook<'_, '_> {
     fn deny(&mut self, lane: usize, violation: Box<Violation>) -> Denied {
@@ -61,53 +80,45 @@ impl WarpHook<'_, '_> {
         self.context.accessor(Some(self.context.lane.device))
     }
 
-    fn unicast(
-        &mut self,
-        access: &Access<'_>,
-        data: &mut LaneData,
-        mut landings: Option<&mut Landings>,
-    ) -> Result<(), Denied> {
+    /// The loops here run for every lane of every access, in tests that are built without optimisation, so
+    /// they avoid iterators.
+    fn unicast(&mut self, access: &Access<'_>, data: &mut LaneData, noted: bool) -> Result<(), Denied> {
         let (accessor, size) = (self.accessor(), access.size as usize);
-        let (mut low, mut high) = (u64::MAX, 0);
-        for lane in access.site.lanes {
-            let address = access.addresses[lane];
+        let (mut low, mut high, mut lanes) = (u64::MAX, 0, access.site.lanes.0);
+        while lanes != 0 {
+            let address = access.addresses[lanes.trailing_zeros() as usize];
             low = if address < low { address } else { low };
             high = if address > high { address } else { high };
+            lanes &= lanes - 1;
         }
-        let memory = &self.context.world.memory;
+        let World { memory, landings, .. } = &mut *self.context.world;
         let reach = |address: u64, len: usize| {
             memory
                 .locate(address, len, accessor)
                 .map(|(place, pages)| (place, pages.touch(place.offset, len)))
         };
         let span = if high - low < NEAR { reach(low, (high - low) as usize + size).ok() } else { None };
-        for lane in access.site.lanes {
-            let address = access.addresses[lane];
-            let (place, host) = match span {
-                Some((place, host)) => {
-                    let distance = (address - low) as usize;
-                    (Place { offset: place.offset + distance, ..place }, host.wrapping_add(distance))
-                }
-                None => match reach(address, size) {
-                    Ok(found) => found,
+        lanes = access.site.lanes.0;
+        while lanes != 0 {
+            let lane = lanes.trailing_zeros() as usize;
+            lanes &= lanes - 1;
+            let (place, host, distance) = match span {
+                Some((place, host)) => (place, host, (access.addresses[lane] - low) as usize),
+                None => match reach(access.addresses[lane], size) {
+                    Ok((place, host)) => (place, host, 0),
                     Err(violation) => return Err(self.deny(lane, violation)),
                 },
             };
             // SAFETY: the range was located, and the interpreter checked its alignment.
-            let same = unsafe { perform(access, lane, host, &mut data[lane], landings.is_some()) };
-            if let Some(landings) = &mut landings {
-                landings.push((lane as u8, place, same));
+            let same = unsafe { perform(access, lane, host.add(distance), &mut data[lane], noted) };
+            if noted {
+                landings.note(lane, Place { offset: place.offset + distance, ..place }, same);
             }
         }
         Ok(())
     }
 
-    fn multicast(
-        &mut self,
-        access: &Access<'_>,
-        data: &mut LaneData,
-        mut landings: Option<&mut Landings>,
-    ) -> Result<(), Denied> {
+    fn multicast(&mut self, access: &Access<'_>, data: &mut LaneData, noted: bool) -> Result<(), Denied> {
         let (accessor, size, device) = (self.accessor(), access.size as usize, self.context.lane.device);
         let mut known = (None, SmallVec::new());
         let mut one_lane = |lane: usize| {
@@ -125,8 +136,8 @@ impl WarpHook<'_, '_> {
                 // SAFETY: a member is as large as its group, and the interpreter checked the alignment.
                 let same = unsafe { perform(access, lane, pages.touch(offset, size), &mut value, true) };
                 values.push(value);
-                if let Some(landings) = &mut landings {
-                    landings.push((lane as u8, place, same));
+                if noted {
+                    world.landings.note(lane, place, same);
                 }
             }
             if let AccessKind::MultimemLoad(reduction) = &access.kind {
@@ -139,18 +150,15 @@ impl WarpHook<'_, '_> {
         refused.map_or(Ok(()), |(lane, violation)| Err(self.deny(lane, violation)))
     }
 
-    fn report(&mut self, access: &Access<'_>, loads: bool, landings: &Landings) {
-        if self.context.logged.is_some() && access.ordering != Ordering::Weak {
-            let reads = loads || matches!(access.kind, AccessKind::Atomic(_));
-            landings.iter().for_each(|(_, place, _)| self.context.trace_signal(*place, reads, !loads));
+    fn report(&mut self, access: &Access<'_>, loads: bool) {
+        let reads = loads || matches!(access.kind, AccessKind::Atomic(_));
+        while let Some(word) = self.context.world.landings.signals.as_mut().and_then(Vec::pop) {
+            self.context.trace_signal(word, reads, !loads);
         }
-        if let Some((checker, block)) = self.checker() {
-            let target = |&(lane, place, same_value): &(u8, Place, bool)| {
-                Some(Target { lane, region: place.region?, offset: place.offset as u64, same_value })
-            };
-            let targets: SmallVec<[Target; WARP_SIZE]> = landings.iter().filter_map(target).collect();
-            let verdict = checker.global(block, access, &targets);
-            self.context.world.judge(verdict);
+        let world = &mut *self.context.world;
+        if let (Some(checker), Some(block)) = (&mut world.checker, self.block) {
+            let verdict = checker.global(block, access, &world.landings.targets);
+            world.judge(verdict);
         }
     }
 
@@ -164,9 +172,12 @@ impl Hook for WarpHook<'_, '_> {
         let loads = matches!(access.kind, AccessKind::Load | AccessKind::MultimemLoad(_));
         let first = access.addresses[access.site.lanes.0.trailing_zeros() as usize];
         let repeats = loads && access.ordering != Ordering::Weak && self.stale.contains(&first);
-        let watched = !repeats && (self.context.world.checker.is_some() || self.context.logged.is_some());
-        let mut landings = Landings::new();
-        let noted = watched.then_some(&mut landings);
+        let traced = self.context.logged.is_some() && access.ordering != Ordering::Weak;
+        let noted = !repeats && (traced || self.context.world.checker.is_some());
+        if noted {
+            self.context.world.landings.targets.clear();
+            self.context.world.landings.signals = traced.then(Vec::new);
+        }
         match access.kind {
             AccessKind::MultimemLoad(_) | AccessKind::MultimemStore | AccessKind::MultimemReduce(_) => {
                 self.multicast(access, data, noted)?;
@@ -174,8 +185,8 @@ impl Hook for WarpHook<'_, '_> {
             _ => self.unicast(access, data, noted)?,
         }
         self.context.world.writes += u64::from(!loads);
-        if watched {
-            self.report(access, loads, &landings);
+        if noted {
+            self.report(access, loads);
         }
         Ok(())
     }

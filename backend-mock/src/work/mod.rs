@@ -14,7 +14,8 @@ use enum_dispatch::enum_dispatch;
 use symgpu_hal::raw::{Address, Ordinal};
 
 pub(crate) use self::closure::{Closure, DeviceMemory, panic_text};
-pub(crate) use self::grid::Push;
+pub(crate) use self::grid::{FREE_SLICE, Push};
+pub(crate) use self::hook::Landings;
 pub(crate) use self::kernel::{KernelLaunch, Program};
 pub(crate) use self::sync::{Arrival, Marker, Record, WaitEvent, WaitWord, WriteWord};
 pub(crate) use self::transfer::{Fill, Transfer};
