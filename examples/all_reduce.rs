@@ -2,13 +2,15 @@
 //!
 //! Started alone, its ranks are threads. Under `symgpu run`, torchrun, mpirun or srun, each process is one rank.
 
+mod common;
+
 use symgpu::{Communicator, Job, Reduce, Result, Team};
 
 const RANKS: usize = 8;
 const LEN: usize = 4096;
 
 fn main() -> Result<()> {
-    let platform = symgpu::platform_or_mock(|why| eprintln!("{}\nUsing the mock.", why.cause()))?;
+    let platform = common::platform()?;
     match Job::from_env()? {
         Some(_) => sum(Team::from_env(&platform)?),
         None => Team::threads(&platform, RANKS, sum).map(drop),

@@ -1,5 +1,7 @@
 //! An all-reduce in a kernel of one's own, on a multicast buffer. The kernel is `multicast.cu`.
 
+mod common;
+
 use symgpu::prelude::*;
 use symgpu::{Launch, Result, Team};
 
@@ -7,18 +9,15 @@ const RANKS: usize = 4;
 const LEN: usize = 1000;
 
 fn main() -> Result<()> {
-    let platform = symgpu::platform_or_mock(|why| eprintln!("{}\nUsing the mock.", why.cause()))?;
+    let platform = common::platform()?;
     let modes = Team::threads(&platform, RANKS, |team| {
         let device = team.device();
         // Only code for sm_90 has the switch's instructions. Elsewhere the same source goes through peer pointers.
-        let module = match device.info().ptx_target {
-            Some(90..) => device.load_ptx(include_str!("multicast_multimem.ptx"))?,
-            Some(_) => device.load_ptx(include_str!("multicast.ptx"))?,
-            None => {
-                device.compile(&symgpu::source_with_header("multicast.cu", include_str!("multicast.cu")))?
-            }
+        let ptx = match device.info().ptx_target {
+            Some(90..) => include_str!("multicast_multimem.ptx"),
+            _ => include_str!("multicast.ptx"),
         };
-        let kernel = module.kernel("sum_ranks")?;
+        let kernel = symgpu::load_code(device, ptx, include_str!("multicast.cu"))?.kernel("sum_ranks")?;
         let data = team.alloc_multicast::<f32>(LEN)?;
         let stream = device.stream()?;
 

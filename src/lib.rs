@@ -12,8 +12,10 @@
 //! | `rocm` | AMD GPUs | off |
 
 mod backend;
+mod code;
 
 pub use backend::{Backend, platform, platform_or_mock};
+pub use code::load_code;
 #[cfg(feature = "cuda")]
 pub use symgpu_cuda as cuda;
 pub use symgpu_hal::*;

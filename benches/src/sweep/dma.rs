@@ -22,10 +22,7 @@ struct Relay<'a> {
 impl<'a> Relay<'a> {
     fn new(timer: &'a Timer<'a>, bytes: usize) -> Result<Self> {
         let (team, stream, device) = (timer.team, timer.stream, timer.team.device());
-        let module = match device.info().ptx_target {
-            Some(_) => device.load_ptx(include_str!("dma.ptx")),
-            None => device.compile(&symgpu::source_with_header("dma.cu", include_str!("dma.cu"))),
-        };
+        let module = symgpu::load_code(device, include_str!("dma.ptx"), include_str!("dma.cu"));
         let kernel = team.agree(module.and_then(|module| module.kernel("relay")))?;
         let (queues, arrivals) = (DmaQueues::new(team)?, team.zeros(2)?);
         let (mut inbox, mut message) = (team.alloc(bytes)?, team.agree(stream.alloc(bytes))?);
