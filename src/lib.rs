@@ -27,6 +27,8 @@ pub use symgpu_rocm as rocm;
 
 /// The traits whose methods programs call. `use symgpu::prelude::*` brings in no other names.
 pub mod prelude {
+    #[cfg(feature = "cuda")]
+    pub use symgpu_cuda::interop::{CudarcDevice as _, CudarcStream as _};
     pub use symgpu_hal::{AsView as _, AsViewMut as _};
     pub use symgpu_kernels::{Copies as _, Multicasting as _, OneSided as _};
 }

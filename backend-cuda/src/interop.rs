@@ -61,19 +61,14 @@ pub trait CudarcStream {
     ) -> Result<R>;
 }
 
-/// A slice that was not taken over. `?` turns it into its error.
+/// A slice that was not taken over.
+// No `From` for `Error`: one that only a feature adds would break type inference in other crates.
 #[non_exhaustive]
 pub struct Refused<T> {
     /// Why.
     pub error: Error,
     /// The slice, as it was.
     pub slice: Box<CudaSlice<T>>,
-}
-
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.error
-    }
 }
 
 impl<T> fmt::Debug for Refused<T> {

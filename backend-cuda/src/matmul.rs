@@ -3,10 +3,8 @@
 use std::sync::OnceLock;
 
 use symgpu_hal::Result;
-use symgpu_hal::driver::Library;
-use symgpu_hal::raw::{
-    Matmul, MatmulAlgorithm, MatmulDialect, MatmulLibrary, MatmulOperands, MatmulProblem, Ordinal, RawStream,
-};
+use symgpu_hal::driver::{Library, MatmulDialect, MatmulLibrary};
+use symgpu_hal::raw::{Matmul, MatmulAlgorithm, MatmulOperands, MatmulProblem, Ordinal, RawStream};
 
 use crate::Cuda;
 

@@ -3,9 +3,8 @@
 use std::sync::LazyLock;
 
 use symgpu_hal::Result;
-use symgpu_hal::raw::{
-    Matmul, MatmulAlgorithm, MatmulDialect, MatmulLibrary, MatmulOperands, MatmulProblem, Ordinal, RawStream,
-};
+use symgpu_hal::driver::{MatmulDialect, MatmulLibrary};
+use symgpu_hal::raw::{Matmul, MatmulAlgorithm, MatmulOperands, MatmulProblem, Ordinal, RawStream};
 
 use crate::Rocm;
 use crate::runtime::Runtime;

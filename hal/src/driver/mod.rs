@@ -4,8 +4,12 @@ mod cache;
 mod compiler;
 mod glue;
 mod library;
+mod network;
 
 pub use cache::DiskCache;
 pub use compiler::{Compiler, CompilerSymbols};
 pub use glue::*;
 pub use library::Library;
+pub use network::NetworkLibrary;
+
+pub use crate::matmul::library::{MatmulDialect, MatmulLibrary};

@@ -22,11 +22,17 @@ pub struct View<'a, T> {
 /// A range that work may write.
 pub struct ViewMut<'a, T>(View<'a, T>);
 
-/// A buffer or a view that work may read.
-pub trait AsView<T> {
+/// A buffer or a view that work may read. Only symgpu's own types implement it.
+pub trait AsView<T>: Sealed {
     /// All of it.
     fn view(&self) -> View<'_, T>;
 }
+
+/// Callers write through the view of what they borrow mutably, which another crate's type could abuse.
+pub trait Sealed {}
+
+impl<T> Sealed for View<'_, T> {}
+impl<T> Sealed for ViewMut<'_, T> {}
 
 /// A buffer or a view that work may write.
 pub trait AsViewMut<T>: AsView<T> {
@@ -273,6 +279,8 @@ macro_rules! buffer_basics {
                 self
             }
         }
+
+        impl<T> $crate::memory::view::Sealed for $buffer<T> {}
 
         impl<T: $crate::Pod> $crate::AsView<T> for $buffer<T> {
             #[inline]

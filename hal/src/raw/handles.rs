@@ -34,4 +34,6 @@ handles! {
     RawSegment;
     /// A group of segments, one on each device, behind one address.
     RawMulticast;
+    /// One rank's end of a network between machines.
+    RawNetwork;
 }

@@ -178,5 +178,14 @@ layer! {
             operands: &MatmulOperands
         ) -> Result<()>;
     }
-    Network {}
+    Network {
+        fn network_engine() -> Result<String>;
+        fn network_id() -> Result<Vec<u8>>;
+        fn open_network(device: Ordinal, id: &[u8], rank: usize, size: usize) -> Result<RawNetwork>;
+        unsafe fn poll_network(network: RawNetwork) -> Result<bool>;
+        unsafe fn exchange(network: RawNetwork, stream: RawStream, sends: &[RawMessage], receives: &[RawMessage])
+            -> Result<()>;
+        unsafe fn abort_network(network: RawNetwork) -> Result<()>;
+        unsafe fn close_network(network: RawNetwork) -> Result<()>;
+    }
 }

@@ -4,7 +4,6 @@ use serde::Serialize;
 
 use super::{Address, Ordinal, RawStream, lacks};
 use crate::Result;
-pub use crate::matmul::library::{MatmulDialect, MatmulLibrary};
 
 /// The type of a matrix's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]

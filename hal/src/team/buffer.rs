@@ -74,6 +74,8 @@ impl SymmetricBuffer<u64> {
     }
 }
 
+impl crate::memory::view::Sealed for Signal<'_> {}
+
 impl AsView<u64> for Signal<'_> {
     #[inline]
     fn view(&self) -> View<'_, u64> {

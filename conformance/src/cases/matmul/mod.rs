@@ -6,6 +6,14 @@ mod plans;
 use self::model::{Addend, Number, Recipe};
 use crate::author::*;
 
+/// A stream, or a skip where there is no library.
+fn multiplier(cx: &Context) -> Verdict<Stream> {
+    match cx.device().matmul_library() {
+        Err(error) if error.kind() == ErrorKind::Unavailable => skip(error.cause()),
+        found => Ok(found.and_then(|_| cx.stream())?),
+    }
+}
+
 pub(super) fn cases() -> Vec<Case> {
     fn typed<F: Number, R: Number>(types: &str) -> Vec<Case> {
         vec![
@@ -32,7 +40,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 fn layouts<F: Number, R: Number>(cx: &Context) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     let shapes =
         [([16, 24, 32], 0, 0), ([7, 13, 5], 2, 3), ([1, cx.scale(64, 4096), 40], 0, 8), ([9, 3, 1], 1, 1)];
     for (sizes, more, padding) in shapes {
@@ -47,7 +55,7 @@ fn layouts<F: Number, R: Number>(cx: &Context) -> Verdict {
 }
 
 fn epilogues<F: Number, R: Number>(cx: &Context) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     let endings = [
         (true, Activation::None, false, Addend::Apart),
         (false, Activation::Relu, false, Addend::None),
@@ -69,7 +77,7 @@ fn epilogues<F: Number, R: Number>(cx: &Context) -> Verdict {
 }
 
 fn heads_lie_side_by_side(cx: &Context) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     let (x, scales) = (stream.upload(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?, stream.upload(&[10.0f32, 100.0])?);
     let mut out = stream.alloc::<f32>(6)?;
     let product =
@@ -79,7 +87,7 @@ fn heads_lie_side_by_side(cx: &Context) -> Verdict {
 }
 
 fn f32_keeps_its_precision_unless_tf32_is_allowed(cx: &Context) -> Verdict {
-    let (stream, side) = (cx.stream()?, cx.scale(16, 128));
+    let (stream, side) = (multiplier(cx)?, cx.scale(16, 128));
     // TF32 first, so that a plan which ignored the switch would be reused.
     for tf32 in [true, false] {
         Recipe { tf32, ..Recipe::new([side; 3]) }.check::<f32, f32>(cx, &stream)?;
@@ -88,7 +96,7 @@ fn f32_keeps_its_precision_unless_tf32_is_allowed(cx: &Context) -> Verdict {
 }
 
 fn empty_products_and_a_beta_of_zero(cx: &Context) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     for sizes in [[0, 4, 4], [4, 4, 0], [3, 0, 5]] {
         Recipe::new(sizes).check::<bf16, f32>(cx, &stream)?;
         let (addend, activation) = (Addend::Apart, Activation::Relu);
@@ -105,7 +113,7 @@ fn empty_products_and_a_beta_of_zero(cx: &Context) -> Verdict {
 }
 
 fn wrong_shapes_and_types_are_refused(cx: &Context) -> Verdict {
-    let (stream, before) = (cx.stream()?, cx.random::<f32>(16));
+    let (stream, before) = (multiplier(cx)?, cx.random::<f32>(16));
     let (x, short, mut out) = (stream.zeros::<f32>(16)?, stream.zeros::<f32>(3)?, stream.upload(&before)?);
     let (pinned, mut spare) = (cx.device().pinned::<f32>(16)?, stream.zeros::<f32>(16)?);
     let square = Matrix::new(&x, 4, 4);

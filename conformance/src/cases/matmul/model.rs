@@ -129,7 +129,6 @@ impl Recipe {
     fn run<F: Number, R: Number>(&self, cx: &Context, stream: &Stream) -> Verdict {
         const ALPHA: f32 = 0.75;
         const BETA: f32 = -1.5;
-        stream.device().matmul_library()?;
         let Self { sizes: [m, k, n], transposed: [turn_a, turn_b], padding, .. } = *self;
         let batch = self.more + 1;
         let a = Operand::<F>::new(cx, stream, if turn_a { [k, m] } else { [m, k] }, batch, padding)?;

@@ -1,5 +1,6 @@
 //! Building plans, and using them in graphs and teams.
 
+use super::multiplier;
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -17,7 +18,7 @@ fn square(stream: &Stream, out: &mut Buffer<f32>, a: &Buffer<f32>, side: usize, 
 }
 
 fn a_new_plan_is_growth_and_a_known_one_is_not(cx: &Context) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     let (ones, mut out) = (stream.upload(&[1.0f32; 64])?, stream.alloc(64)?);
     square(&stream, &mut out, &ones, 8, 1.0)?;
     let scope = NoGrowth::enter();
@@ -32,7 +33,7 @@ fn a_new_plan_is_growth_and_a_known_one_is_not(cx: &Context) -> Verdict {
 }
 
 fn a_first_multiply_can_be_captured(cx: &Context) -> Verdict {
-    let (stream, side) = (cx.stream()?, cx.scale(8, 96));
+    let (stream, side) = (multiplier(cx)?, cx.scale(8, 96));
     let (mut input, mut out) = (stream.alloc(side * side)?, stream.alloc(side * side)?);
     let graph = stream.capture(|stream| {
         let mut between = stream.alloc(side * side)?;
@@ -48,7 +49,7 @@ fn a_first_multiply_can_be_captured(cx: &Context) -> Verdict {
 }
 
 fn ranks_multiply_between_barriers(cx: &Context, team: Team) -> Verdict {
-    let stream = cx.stream()?;
+    let stream = multiplier(cx)?;
     let (ones, mut out) = (stream.upload(&[1.0f32; 144])?, stream.alloc(144)?);
     // Each round needs a new plan, which the first rank wants while its barrier still waits for the others.
     for side in 10..=12 {
