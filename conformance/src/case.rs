@@ -32,7 +32,7 @@ pub(crate) type TeamBody = dyn Fn(&Context, Team) -> Verdict + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct Needs {
     pub ranks: RangeInclusive<usize>,
-    pub team_timeout: Duration,
+    pub team_timeout: Option<Duration>,
     pub team_options: fn(TeamOptions) -> TeamOptions,
     pub deadline: Duration,
     /// `Some` where the ranks must be processes, or must not.
@@ -58,7 +58,7 @@ impl Case {
     fn new(rule: u32, name: String, body: Body) -> Self {
         let needs = Needs {
             ranks: 2..=usize::MAX,
-            team_timeout: PATIENCE,
+            team_timeout: None,
             team_options: |options| options,
             deadline: 3 * PATIENCE,
             processes: None,
@@ -112,7 +112,7 @@ impl Case {
 
     /// Its team has this timeout once it is formed, and is meant to reach it.
     pub(crate) fn team_timeout(mut self, timeout: Duration) -> Self {
-        self.needs.team_timeout = timeout;
+        self.needs.team_timeout = Some(timeout);
         self.expects_timeouts()
     }
 
@@ -122,13 +122,13 @@ impl Case {
         self
     }
 
-    /// It races, leaks or faults on purpose, so a checking backend must not object.
+    /// It races, leaks or faults on purpose, so no checker watches it and its processes serve no other case.
     pub(crate) fn unchecked(mut self) -> Self {
         self.needs.checks = false;
         self
     }
 
-    /// It faults the device or kills a rank, so its processes serve no other case afterwards.
+    /// It faults the device or kills a rank, which some machines cannot allow. That makes it unchecked too.
     pub(crate) fn destructive(mut self) -> Self {
         self.needs.destructive = true;
         self.unchecked()

@@ -12,7 +12,6 @@
 //!     symgpu_conformance::Suite::new("mine", open).test_main()
 //! }
 //! ```
-#![allow(dead_code, unused_imports, unused_macros)]
 
 mod author;
 mod case;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::author::Stop;
-use crate::case::Body;
+use crate::case::{Body, PATIENCE};
 use crate::run::{self, Crew, Request};
 use crate::{Case, CaseResult, Outcome, Report, Target};
 
@@ -226,12 +226,14 @@ impl Suite {
             ranks,
             devices: self.devices.clone(),
             soak: if case.needs.soaks { self.soak } else { Duration::ZERO },
+            // A wait that times out says more than a deadline does.
+            patience: self.deadline.map_or(PATIENCE, |deadline| PATIENCE.min(deadline / 3)),
             member: None,
         };
         let crew = self.idle.lock().pop();
         let mut crew = crew.unwrap_or_else(|| Crew::new(&self.name, &self.environment));
         let deadline = self.deadline.unwrap_or(case.needs.deadline).saturating_add(request.soak);
-        let ending = (crew.run(&request, processes, deadline, case.needs.destructive), crew.take_note());
+        let ending = (crew.run(&request, processes, deadline, !case.needs.checks), crew.take_note());
         self.idle.lock().push(crew);
         ending
     }

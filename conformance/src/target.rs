@@ -32,7 +32,7 @@ impl<F: Fn() -> Result<Platform> + Send + Sync + 'static> Target for F {
 pub struct Setup {
     /// The seed of the case's data, and of a simulator's schedule.
     pub seed: u64,
-    /// How many ranks it has. A case on one device may form a team of this size.
+    /// The size of its team, if it has one.
     pub ranks: usize,
     /// The ordinals that ranks take in turn. An empty list stands for all devices.
     pub devices: Vec<usize>,

@@ -27,14 +27,18 @@ pub struct Args {
     /// Keep the case program::soak going for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]
     soak: u32,
+    /// Fail a case that takes longer than this [default: two minutes for most]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    deadline: Option<u32>,
     /// Print the chosen cases with their rules, and run nothing
     #[arg(long, conflicts_with = "json")]
     list: bool,
     /// Write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// An area (memory), a rule (memory.3), or a part of a case's name
-    filter: Option<String>,
+    /// An area (memory), a rule (memory.3), or a part of a case's name. Several add up
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -42,10 +46,11 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(text) = variable.filter(|text| text.to_string_lossy().trim().parse::<u64>().is_err()) {
         return Err(Failure::Usage(format!("SYMGPU_SEED must be a whole number, not {text:?}")));
     }
-    let cases = suite(args, Backend::Mock).cases();
-    if let (Some(filter), []) = (&args.filter, &cases[..]) {
+    let matches_nothing = |filter: &&String| Suite::new("", OnMock::new()).filter(*filter).cases().is_empty();
+    if let Some(filter) = args.filters.iter().find(matches_nothing) {
         return Err(Failure::Usage(format!("no case matches {filter:?}; `symgpu check --list` shows them")));
     }
+    let cases = suite(args, Backend::Mock).cases();
     if args.list {
         let mut output = io::stdout().lock();
         cases.iter().try_for_each(|case| writeln!(output, "{} {}", case.name(), case.rule()))?;
@@ -77,8 +82,10 @@ fn suite(args: &Args, backend: Backend) -> Suite {
         _ => Suite::new(backend.name(), Gpu(backend)).ranks(8).large(true),
     };
     let suite = args.target.ranks.iter().fold(suite, |suite, &ranks| suite.ranks(ranks.into()));
+    let deadline = args.deadline.map(|seconds| Duration::from_secs(seconds.into()));
+    let suite = deadline.into_iter().fold(suite, Suite::deadline);
     let suite = args.seed.into_iter().fold(suite, Suite::seed);
-    let suite = args.filter.iter().fold(suite, Suite::filter);
+    let suite = args.filters.iter().fold(suite, Suite::filter);
     suite
         .soak(Duration::from_secs(args.soak.into()))
         .processes(args.target.processes)

@@ -7,7 +7,6 @@ use std::time::Duration;
 use symgpu_hal::{Device, Platform, Pod, Result, Stream, StreamOptions, TeamOptions};
 
 use super::{Verdict, skip};
-use crate::case::PATIENCE;
 use crate::run::{self, Request};
 
 /// One rank's view of a case.
@@ -16,7 +15,7 @@ pub(crate) struct Context {
     device: OnceLock<Device>,
     ordinals: Vec<usize>,
     rank: usize,
-    ranks: usize,
+    patience: Duration,
     processes: bool,
     seed: u64,
     soak: Duration,
@@ -31,7 +30,7 @@ impl Context {
             device: OnceLock::new(),
             ordinals: if request.devices.is_empty() { all() } else { request.devices.clone() },
             rank: rank.unwrap_or(0),
-            ranks: request.ranks,
+            patience: request.patience,
             processes: request.member.is_some(),
             seed: request.case.bytes().fold(request.seed, |seed, byte| mix(seed, byte.into())),
             soak: request.soak,
@@ -75,17 +74,12 @@ impl Context {
     /// As [`stream`](Self::stream), on any device.
     #[track_caller]
     pub fn stream_on(&self, device: &Device) -> Result<Stream> {
-        device.stream_with(StreamOptions::new().timeout(PATIENCE))
-    }
-
-    /// The size of the case's team, or of one that it may form itself.
-    pub fn ranks(&self) -> usize {
-        self.ranks
+        device.stream_with(StreamOptions::new().timeout(self.patience))
     }
 
     /// The options of the case's team, for a team that it forms itself.
     pub fn team_options(&self) -> TeamOptions {
-        TeamOptions::new().timeout(PATIENCE).devices(self.ordinals.iter().copied())
+        TeamOptions::new().timeout(self.patience).devices(self.ordinals.iter().copied())
     }
 
     /// Whether each rank is a process.

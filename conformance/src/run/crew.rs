@@ -56,20 +56,15 @@ impl Crew {
         }
     }
 
-    pub fn run(
-        &mut self,
-        request: &Request,
-        processes: bool,
-        deadline: Duration,
-        destructive: bool,
-    ) -> Reply {
+    /// Workers are replaced after a failure, and after a case that `spoils` them with a leak or a fault.
+    pub fn run(&mut self, request: &Request, processes: bool, deadline: Duration, spoils: bool) -> Reply {
         let count = if processes { request.ranks } else { 1 };
         let mut stop = match self.start(request, processes, count) {
             Ok(()) => self.gather(count, deadline),
             Err(error) => Some(Stop::Fail(format!("cannot start a worker process: {error}"))),
         };
         match &mut stop {
-            Some(Stop::Skip(_)) | None if !destructive => {}
+            Some(Stop::Skip(_)) | None if !spoils => {}
             Some(Stop::Fail(reason) | Stop::Echo(reason)) => reason.push_str(&self.end_workers(count)),
             Some(Stop::Skip(_)) | None => drop(self.end_workers(count)),
         }

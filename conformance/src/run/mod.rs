@@ -28,6 +28,8 @@ pub(crate) struct Request {
     pub ranks: usize,
     pub devices: Vec<usize>,
     pub soak: Duration,
+    /// How long its streams and its team wait.
+    pub patience: Duration,
     /// Set where each rank is a process.
     pub member: Option<Member>,
 }

@@ -7,8 +7,9 @@ pub use std::time::Duration;
 pub use parking_lot::Mutex;
 use symgpu_conformance::{Job, Setup, Target};
 pub use symgpu_hal::raw::{
-    Address, Backend, Direction, Host, KernelInfo, Layer, Layered, Ordinal, Pattern, RawArguments, RawEvent,
-    RawGraph, RawKernel, RawModule, RawPinned, RawSegment, RawStream, Role, Sharing, Wait, WordOp,
+    Address, Backend, Descriptor, Direction, Host, KernelInfo, Layer, Layered, Ordinal, Pattern,
+    RawArguments, RawEvent, RawGraph, RawKernel, RawModule, RawMulticast, RawPinned, RawSegment, RawStream,
+    Role, Sharing, Wait, WordOp,
 };
 pub use symgpu_hal::{DeviceInfo, Error, ErrorKind, Launch, Platform, Priority, Result};
 

@@ -11,6 +11,7 @@ mod events;
 mod graphs;
 mod harness;
 mod kernels;
+mod libraries;
 mod memory;
 mod streams;
 mod teams;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         graphs::FLAWS,
         kernels::FLAWS,
         teams::FLAWS,
+        libraries::FLAWS,
     ]
     .concat();
     let mut trials = harness::trials();
