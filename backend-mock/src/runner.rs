@@ -17,6 +17,9 @@ use crate::{Finding, Mock, MockBackend, Operation, Report};
 /// the other half run before the team is aborted.
 const PANIC_GRACE: Duration = Duration::from_millis(100);
 
+/// A program that fails with no finding gets this many more schedules, one of which may show the cause.
+const SECOND_OPINIONS: usize = 24;
+
 /// One schedule that has run: how it ended, and what happened in it.
 #[must_use]
 pub struct Run<T> {
@@ -87,8 +90,9 @@ impl<T> Run<T> {
                 Ok(result) => result.err().map(|error| error.to_string()),
                 Err(panic) => Some(panic_text(&*panic)),
             };
-            let ended_by_mock =
-                matches!(findings.last(), Some(Finding::Deadlock(_) | Finding::BlockedOutside(_)));
+            let ended_by_mock = findings
+                .iter()
+                .any(|found| matches!(found, Finding::Deadlock(_) | Finding::BlockedOutside(_)));
             return Ok(Err(Report { seed, findings, aftermath: aftermath.filter(|_| !ended_by_mock) }));
         }
         let replay = format!("replay this schedule with SYMGPU_SEED={seed}");
@@ -146,7 +150,8 @@ impl Mock {
     /// Runs `program` on every rank of a team, under this many schedules, and stops at the first that fails.
     ///
     /// A [`Finding`] fails it with [`ErrorKind::CheckFailed`]. The program's own error is returned as it is, and
-    /// its panic is resumed. Each prints or holds the seed, and with `SYMGPU_SEED` set only that schedule runs.
+    /// its panic is resumed, unless one of the next few schedules has a finding to explain it.
+    /// Each prints or holds the seed, and with `SYMGPU_SEED` set only that schedule runs.
     ///
     /// The program is `'static` because a rank that blocks outside the HAL has to be left behind.
     pub fn explore(
@@ -233,9 +238,16 @@ impl Mock {
         let first = self.first_seed().map_err(|error| error.during("Mock::explore"))?;
         let schedules = if seed_from_environment()?.is_some() { 1 } else { schedules };
         let program = Arc::new(program);
-        for seed in (0..schedules).map(|index| first.wrapping_add(index)) {
+        let mut runs = (0..schedules).map(|index| {
             let program = program.clone();
-            if let Err(report) = self.execute(seed, false, move |platform| program(platform))?.conclude()? {
+            self.execute(first.wrapping_add(index), false, move |platform| program(platform))
+        });
+        while let Some(mut run) = runs.next().transpose()? {
+            if run.findings.is_empty() && !matches!(run.ending, Ok(Ok(()))) {
+                let mut others = runs.by_ref().take(SECOND_OPINIONS).flatten();
+                run = others.find(|other| !other.findings.is_empty()).unwrap_or(run);
+            }
+            if let Err(report) = run.conclude()? {
                 return Ok(Some(report));
             }
         }

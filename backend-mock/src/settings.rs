@@ -79,6 +79,7 @@ pub struct Mock {
     pub(crate) checks: Option<Checks>,
     pub(crate) expire_deadlines: bool,
     pub(crate) blocked_limit: Duration,
+    pub(crate) instruction_limit: u64,
     pub(crate) memory: u64,
     multiprocessors: Option<u32>,
     pub(crate) blocks_per_multiprocessor: u32,
@@ -109,6 +110,7 @@ impl Mock {
             checks: None,
             expire_deadlines: false,
             blocked_limit: Duration::from_secs(10),
+            instruction_limit: 1 << 28,
             memory: 32 << 30,
             multiprocessors: None,
             blocks_per_multiprocessor: 32,
@@ -159,8 +161,15 @@ impl Mock {
     }
 
     /// How long, in real time, a rank may block outside the HAL before that is reported; 10 seconds by default.
+    /// It may compute there for six times as long.
     pub fn blocked_limit(self, blocked_limit: Duration) -> Self {
         Self { blocked_limit, ..self }
+    }
+
+    /// The instructions, counted once for each warp, after which the runner takes a launch to be endless and
+    /// reports it; 2^28 by default. Waiting does not count.
+    pub fn instruction_limit(self, instruction_limit: u64) -> Self {
+        Self { instruction_limit, ..self }
     }
 
     /// The bytes of memory on each device; 32 GiB by default. Only what is touched costs real memory.

@@ -20,6 +20,8 @@ pub(crate) struct Caller {
     pub logged: Option<usize>,
     /// Whether a waiter's condition is being evaluated, so that threads cannot switch.
     pub polling: bool,
+    /// Whether a stand-in runs, under the machine's lock.
+    pub standing_in: bool,
     /// See [`Inspector::aside`](symgpu_hal::raw::Inspector::aside).
     pub aside: Option<usize>,
 }
@@ -49,6 +51,7 @@ impl Caller {
         location: None,
         logged: None,
         polling: false,
+        standing_in: false,
         aside: None,
     };
 

@@ -101,7 +101,7 @@ impl Machine {
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        let mut locked = Locked { machine: self, caller: Caller::of(self.id), state: self.state.lock() };
+        let mut locked = Locked { machine: self, caller: Caller::of(self.id), state: self.observe() };
         if self.simulated && locked.caller.kind == ThreadKind::Foreign {
             locked.adopt();
         }
@@ -116,7 +116,11 @@ impl Machine {
 
     /// Locks the machine for a call to which it does not matter who makes it.
     pub fn observe(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+        self.state.try_lock().unwrap_or_else(|| {
+            // The panic becomes a finding, where waiting would hang.
+            assert!(!Caller::of(self.id).standing_in, "a stand-in must not call symgpu");
+            self.state.lock()
+        })
     }
 }
 

@@ -21,6 +21,8 @@ use crate::work::Marker;
 pub(crate) type Panic = Box<dyn Any + Send>;
 
 const SUPERVISOR_TICK: Duration = Duration::from_millis(20);
+/// A thread that computes outside the HAL, and may be spinning, gets this many times as long as one that sleeps.
+const COMPUTING_ALLOWANCE: u32 = 6;
 /// Once one thread has blocked outside, how long each of the others gets to do the same.
 const WIND_DOWN: Duration = Duration::from_millis(100);
 
@@ -243,19 +245,24 @@ impl Machine {
     /// Blocks until the run is over, and reports a thread that blocks where the scheduler cannot see it.
     pub fn supervise(&self) {
         let mut state = self.state.lock();
-        let (mut limit, mut seen, mut asleep_since) = (self.settings.blocked_limit, (0, 0), Instant::now());
+        let (mut limit, mut seen) = (self.settings.blocked_limit, (0, 0));
+        let (mut silent_since, mut asleep_since) = (Instant::now(), Instant::now());
         while !state.tasks.over {
             self.attention.wait_for(&mut state, SUPERVISOR_TICK);
             let life = (state.tasks.activity, state.world.progress);
             let running = |index: &&usize| matches!(state.tasks[**index].phase, Phase::Running);
             let running: Vec<usize> = state.tasks.live.iter().filter(running).copied().collect();
-            if std::mem::replace(&mut seen, life) != life
-                || running.is_empty()
-                || !running.iter().all(|index| state.tasks[*index].is_asleep())
-            {
+            if std::mem::replace(&mut seen, life) != life || running.is_empty() || state.tasks.over {
+                (silent_since, asleep_since) = (Instant::now(), Instant::now());
+                continue;
+            }
+            if !running.iter().all(|index| state.tasks[*index].is_asleep()) {
                 asleep_since = Instant::now();
-            } else if asleep_since.elapsed() >= limit && !state.tasks.over {
-                state.leave_outside(&running, limit);
+            }
+            if asleep_since.elapsed() >= limit
+                || silent_since.elapsed() >= limit.saturating_mul(COMPUTING_ALLOWANCE)
+            {
+                state.leave_outside(&running, silent_since.elapsed());
                 limit = limit.min(WIND_DOWN);
                 self.schedule(&mut state, None);
             }
@@ -264,14 +271,15 @@ impl Machine {
 }
 
 impl State {
-    fn leave_outside(&mut self, tasks: &[usize], limit: Duration) {
+    fn leave_outside(&mut self, tasks: &[usize], silence: Duration) {
         tasks.iter().for_each(|index| self.tasks[*index].phase = Phase::Outside);
         if !self.stall.given_up {
             let mut culprit = self.tasks[tasks[0]].culprit();
             if !culprit.operation.is_empty() {
                 culprit.operation.insert_str(0, "after ");
             }
-            let waits_for = format!("something that the mock cannot see, and has for {limit:?} of real time");
+            let waits_for =
+                format!("something that the mock cannot see, and has for {silence:.1?} of real time");
             self.give_up(Some(Finding::BlockedOutside(Waiter { culprit, waits_for })));
         }
     }

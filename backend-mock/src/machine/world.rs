@@ -56,6 +56,7 @@ pub(crate) struct World {
     pub effort: u64,
     pub poll_cost: u64,
     pub thread_instructions: u64,
+    pub instruction_limit: u64,
     /// Whether a device was lost and still has work queued.
     pub wreckage: bool,
 }
@@ -90,6 +91,7 @@ impl World {
             effort: 0,
             poll_cost: 0,
             thread_instructions: 0,
+            instruction_limit: if started.is_some() { u64::MAX } else { settings.instruction_limit },
             wreckage: false,
         }
     }

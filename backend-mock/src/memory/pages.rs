@@ -223,7 +223,8 @@ mod tests {
             }
             for (pages, plain) in pages.iter().zip(&plain) {
                 // SAFETY: the whole range is mapped, and real after the touch.
-                prop_assert!(unsafe { std::slice::from_raw_parts(pages.touch(0, LEN), LEN) } == plain);
+                let bytes = unsafe { std::slice::from_raw_parts(pages.touch(0, LEN), LEN) };
+                prop_assert!(bytes == plain);
             }
         }
     }

@@ -11,6 +11,7 @@ use symgpu_hal::{Error, ErrorKind, Result};
 
 use super::{Context, Outcome, Step, Work, WriteWord};
 use crate::findings::{Finding, KernelFault};
+use crate::machine::Caller;
 use crate::race::Mode;
 use crate::trace::OperationKind;
 
@@ -99,7 +100,9 @@ impl Work for Closure {
         let Context { lane, origin, logged, .. } = *context;
         let inner = Context { world: context.world, lane, origin, logged };
         let memory = DeviceMemory { context: inner, name: &self.name, refusal: &mut refusal };
+        let caller = Caller { standing_in: true, ..Caller::NOBODY }.assume();
         let result = catch_unwind(AssertUnwindSafe(|| (self.body)(memory)));
+        caller.assume();
         context.world.writes += 1;
         let message = match (refusal, result) {
             (Some(finding), _) => return Err(finding),

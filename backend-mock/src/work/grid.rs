@@ -181,7 +181,11 @@ impl Grid {
             let warp = self.ready.swap_remove(world.rng.usize(..self.ready.len()));
             // Short turns find more interleavings; a long kernel earns longer ones.
             let budget = (world.rng.u64(1..=world.style.turn) + self.instructions / 256).min(MAX_BUDGET);
-            self.turn(warp, budget as u32, &[], context)?;
+            let turn = self.turn(warp, budget as u32, &[], context)?;
+            self.instructions += turn.map_or(0, |(progress, _)| progress.instructions);
+            if self.instructions > context.world.instruction_limit {
+                return Err(self.endless(warp, context));
+            }
             self.file(warp, context.world, context.lane);
         }
         Ok(match self.ready.is_empty() {
@@ -189,6 +193,19 @@ impl Grid {
             true => Step::Blocked,
             false => Step::Going,
         })
+    }
+
+    #[cold]
+    fn endless(&self, warp: WarpId, context: &Context<'_>) -> Box<Finding> {
+        let message = format!(
+            "still running after {} instructions; look for an endless loop, or raise Mock::instruction_limit",
+            context.world.instruction_limit
+        );
+        let line = self.block(warp).and_then(|block| block.line(warp.1));
+        Box::new(Finding::KernelFault(KernelFault {
+            message,
+            culprit: context.culprit(self.launch.kernel().name(), line),
+        }))
     }
 
     /// Runs a warp that is on no list. Also says whether it read the clock.
@@ -213,7 +230,6 @@ impl Grid {
         if progress.advanced {
             context.world.progress += 1;
             resident.idle_sleeps = 0;
-            self.instructions += progress.instructions;
         }
         if progress.woke_others {
             let block = &resident.block;

@@ -1,10 +1,12 @@
 //! Seeds, replay and simulated time.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
-use symgpu_hal::{Error, ErrorKind, Launch, Result, Team};
+use symgpu_hal::{Error, ErrorKind, Launch, Platform, Result, Team, TeamOptions};
+use symgpu_kernels::{Communicator, OneSided, Reduce};
 use symgpu_mock::{Cause, Checks, Finding, Mock};
 
 use crate::support::*;
@@ -41,7 +43,7 @@ fn ranks_get_their_devices() -> Result<()> {
     Ok(())
 }
 
-fn unordered_read(platform: &symgpu_hal::Platform) -> Result<u32> {
+fn unordered_read(platform: &Platform) -> Result<u32> {
     let (writer, reader) = (first_stream(platform)?, first_stream(platform)?);
     let mut value = writer.upload(&[1u32])?.labelled("value");
     writer.synchronize()?;
@@ -164,12 +166,50 @@ fn a_rank_that_never_comes_back_is_left_behind() {
 }
 
 #[test]
-fn a_rank_that_computes_is_not_blocked() -> Result<()> {
-    Mock::new().blocked_limit(Duration::from_millis(40)).run_platform(|_| {
-        let start = std::time::Instant::now();
-        while start.elapsed() < Duration::from_millis(200) {}
-        Ok(())
-    })
+fn a_rank_may_compute_for_longer_but_not_spin_for_good() -> Result<()> {
+    let spin = |time| {
+        move |_: &Platform| {
+            let start = std::time::Instant::now();
+            while start.elapsed() < Duration::from_millis(time) {}
+            Ok(())
+        }
+    };
+    Mock::new().blocked_limit(Duration::from_millis(300)).run_platform(spin(400))?;
+    let found = finding(Mock::new().blocked_limit(Duration::from_millis(10)), spin(1500));
+    assert!(matches!(found, Finding::BlockedOutside(_)));
+    Ok(())
+}
+
+#[test]
+fn an_endless_kernel_is_reported() {
+    let found = finding(Mock::new().instruction_limit(10_000), |platform| {
+        let stream = first_stream(platform)?;
+        launch(&stream, "count", &[&stream.zeros::<u64>(1)?, &u32::MAX])?;
+        stream.synchronize()
+    });
+    assert_mentions(found, &["still running after 10000 instructions", "count, PTX line"]);
+}
+
+#[test]
+fn collectives_replay_exactly() -> Result<()> {
+    let program = |team: Team| {
+        let (streams, communicator) =
+            ([team.device().stream()?, team.device().stream()?], Communicator::new(&team)?);
+        for (stream, len) in streams.iter().zip([10, 10_000]) {
+            let mut values = stream.zeros::<f32>(len)?;
+            communicator.all_reduce_in_place(stream, &mut values, Reduce::Sum)?;
+            team.barrier(stream)?;
+        }
+        streams.iter().try_for_each(|stream| stream.synchronize())
+    };
+    for (seed, stream_waits) in [(0, false), (1, false), (2, true)] {
+        let mock =
+            Mock::new().ranks(3).seed(seed).team_options(TeamOptions::new().stream_waits(stream_waits));
+        let (first, second) = (mock.record(program)?, mock.record(program)?);
+        assert!(first.log() == second.log(), "seed {seed}");
+        first.into_result()?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -188,4 +228,14 @@ fn impossible_settings_are_refused() {
         assert_eq!(mock.platform().unwrap_err().kind(), ErrorKind::InvalidArgument, "{mock:?}");
     }
     assert_eq!(Mock::new().explore(0, |_| Ok(())).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn a_later_schedule_may_explain_a_failure() {
+    let runs = AtomicUsize::new(0);
+    let found = finding(Mock::new(), move |platform| match runs.fetch_add(1, Ordering::Relaxed) {
+        0..3 => Err(Error::invalid("wrong numbers")),
+        _ => unordered_read(platform).map(drop),
+    });
+    assert!(matches!(found, Finding::Race(_)));
 }

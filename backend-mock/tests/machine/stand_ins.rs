@@ -1,5 +1,7 @@
 //! Closures in place of kernels.
 
+use std::sync::Mutex;
+
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{ErrorKind, Launch, Platform, Result, Source};
 use symgpu_mock::{Cause, Finding, KernelCall, MemoryErrorKind, Mock};
@@ -78,4 +80,16 @@ fn a_stand_in_that_fails_is_a_finding() {
         finding(Mock::new().stand_in("add_one", |_| panic!("oh no")), on_three(3)),
         &["add_one", "oh no"],
     );
+}
+
+#[test]
+fn a_stand_in_that_calls_the_library_does_not_hang() {
+    static PLATFORM: Mutex<Option<Platform>> = Mutex::new(None);
+    let mock =
+        Mock::new().stand_in("add_one", |_| PLATFORM.lock().unwrap().as_ref().unwrap().device(0).map(drop));
+    let found = finding(mock, |platform| {
+        *PLATFORM.lock().unwrap() = Some(platform.clone());
+        on_three(3)(platform)
+    });
+    assert_mentions(found, &["a stand-in must not call symgpu"]);
 }
