@@ -20,22 +20,26 @@ pub(super) struct Parcel {
 
 pub(super) fn pack(parcel: &Parcel) -> Reply<OwnedFd> {
     let (sender, receiver) = socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    send(sender.as_fd(), parcel).map(|()| receiver)
+}
+
+pub(super) fn send(sender: BorrowedFd<'_>, parcel: &Parcel) -> Reply {
     let message =
         [&[parcel.is_group.into()][..], &parcel.bytes.to_ne_bytes(), &parcel.exported.bytes].concat();
     let descriptors: Vec<_> = parcel.exported.descriptor.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    sendmsg(sender, &[IoSlice::new(&message)], &mut control, SendFlags::empty())?;
-    Ok(receiver)
+    sendmsg(sender, &[IoSlice::new(&message)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
 }
 
-pub(super) fn unpack(descriptor: BorrowedFd<'_>) -> Reply<Parcel> {
+pub(super) fn receive(descriptor: BorrowedFd<'_>) -> Reply<Parcel> {
     let foreign = || misuse(INVALID_VALUE, "the descriptor is not an exported allocation");
     let mut message = [0; 512];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
     let received = recvmsg(descriptor, &mut [IoSliceMut::new(&mut message)], &mut control, flags);
     let length = received.map_err(|_| foreign())?.bytes;
     let descriptor = control.drain().find_map(|message| match message {

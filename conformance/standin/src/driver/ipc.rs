@@ -1,37 +1,54 @@
 //! HIP's fine-grained allocations, peer access to them, and their handles for other processes.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, LazyLock, Weak};
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Once;
+use std::{io, process, thread};
 
-use parking_lot::Mutex;
-use symgpu_hal::raw::{Address, Exported, Heaps, RawSegment, Sharing};
+use symgpu_hal::raw::{Address, Heaps, RawSegment, Sharing};
 
+use super::descriptor::{self, Parcel};
 use super::memory::{Origin, Range, range_of, take_range};
 use super::status::*;
 use super::virtual_memory::{GRANULARITY, Object, Physical};
 use super::{Call, MOCK, OBJECTS};
 
-/// `hipIpcMemHandle_t`. The importer opens the exporter's descriptor, so that one must still have the memory.
+/// `hipIpcMemHandle_t`. As with ROCm's, the importer asks a thread of the exporter for the memory.
 #[repr(C)]
 pub(crate) struct IpcHandle {
-    process: u32,
-    descriptor: i32,
-    /// In the exporter. It makes each handle unique.
+    process: u64,
     address: Address,
-    granules: u32,
-    length: u32,
-    exported: [u8; 40],
+    unused: [u64; 6],
 }
 
-type Export = (Weak<Physical>, OwnedFd);
+fn socket_of(process: u64) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("symgpu-standin-{process}"))
+}
 
-/// The descriptors that handles name, each until its memory goes.
-static EXPORTS: LazyLock<Mutex<HashMap<Address, Export>>> = LazyLock::new(Mutex::default);
+fn fine_grained(address: Address) -> Option<Range> {
+    range_of(address, 1).ok().filter(|range| range.origin == Origin::FineGrained)
+}
 
-pub(super) fn close_stale_exports() {
-    EXPORTS.lock().retain(|_, (physical, _)| physical.strong_count() > 0);
+fn answer(mut importer: UnixStream) -> Option<()> {
+    let mut address = [0; 8];
+    importer.read_exact(&mut address).ok()?;
+    let Range { bytes, physical, .. } = fine_grained(Address::from_ne_bytes(address))?;
+    let Object::Segment(segment) = physical.as_ref()?.object else { return None };
+    // SAFETY: `physical` keeps the segment.
+    let exported = unsafe { MOCK.export_segment(segment) }.ok()?;
+    drop(physical);
+    descriptor::send(importer.as_fd(), &Parcel { is_group: false, bytes, exported }).ok()
+}
+
+pub(super) fn serve_importers() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let listener = socket_of(process::id().into()).and_then(|name| UnixListener::bind_addr(&name));
+        let listener = listener.expect("the socket's name is this process's own");
+        thread::spawn(move || listener.incoming().flatten().map(answer).for_each(drop));
+    });
 }
 
 /// Maps a segment for its device, and for the devices that have enabled access to that one.
@@ -77,37 +94,29 @@ impl Call {
     }
 
     pub fn ipc_handle(self, address: Address) -> Reply<IpcHandle> {
-        let range = range_of(address, 1)?;
-        let physical = range.physical.as_ref().filter(|_| range.origin == Origin::FineGrained);
-        let Some((physical, Object::Segment(segment))) = physical.map(|physical| (physical, physical.object))
-        else {
-            return Err(misuse(INVALID_VALUE, "the memory is not a fine-grained allocation of this process"));
-        };
-        // SAFETY: the segment is live.
-        let Exported { bytes, descriptor } = unsafe { MOCK.export_segment(segment) }?;
-        let entry = (Arc::downgrade(physical), descriptor.ok_or(UNKNOWN)?);
-        let descriptor = EXPORTS.lock().entry(address).or_insert(entry).1.as_raw_fd();
-        let mut exported = [0; 40];
-        exported[..bytes.len()].copy_from_slice(&bytes);
-        let (granules, length) = ((range.bytes / GRANULARITY) as u32, bytes.len() as u32);
-        Ok(IpcHandle { process: std::process::id(), descriptor, address, granules, length, exported })
+        require(
+            fine_grained(address).is_some(),
+            INVALID_VALUE,
+            "the memory is not this process's fine-grained",
+        )?;
+        Ok(IpcHandle { process: process::id().into(), address, unused: [0; 6] })
     }
 
+    /// It fails once the exporter has freed the memory or gone.
     pub fn open_ipc(self, handle: &IpcHandle, flags: u32) -> Reply<Address> {
         require(flags == 1, INVALID_VALUE, "the flags must be hipIpcMemLazyEnablePeerAccess")?;
         require(
-            handle.process != std::process::id(),
+            handle.process != u64::from(process::id()),
             INVALID_CONTEXT,
             "a process cannot open its own handle",
         )?;
-        let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
-        let file = File::options().read(true).write(true).open(path).map_err(|_| INVALID_VALUE)?;
-        let exported = Exported {
-            bytes: handle.exported[..handle.length as usize].to_vec(),
-            descriptor: Some(file.into()),
+        let ask = || {
+            let mut exporter = UnixStream::connect_addr(&socket_of(handle.process).ok()?).ok()?;
+            exporter.write_all(&handle.address.to_ne_bytes()).ok()?;
+            descriptor::receive(exporter.as_fd()).ok()
         };
-        let bytes = handle.granules as usize * GRANULARITY;
-        // SAFETY: the handle came from `ipc_handle`.
+        let Parcel { bytes, exported, .. } = ask().ok_or(INVALID_VALUE)?;
+        // SAFETY: the parcel came from `answer`.
         place(unsafe { MOCK.import_segment(self.current()?, bytes, &exported) }?, bytes, Origin::Opened)
     }
 

@@ -109,7 +109,7 @@ impl Call {
         match range.origin {
             // SAFETY: the range was live.
             Origin::Device => Ok(unsafe { MOCK.free(range.owner, address) }?),
-            _ => range.revoke(address).inspect(|()| super::ipc::close_stale_exports()),
+            _ => range.revoke(address),
         }
     }
 

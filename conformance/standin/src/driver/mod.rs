@@ -157,6 +157,9 @@ impl Call {
     pub fn start(self, flags: u32) -> Reply {
         require(flags == 0, INVALID_VALUE, "the flags must be 0")?;
         STARTED.store(true, SeqCst);
+        if self.vendor == Vendor::Hip {
+            ipc::serve_importers();
+        }
         self.device_count().map(drop)
     }
 

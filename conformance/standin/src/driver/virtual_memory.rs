@@ -255,7 +255,7 @@ impl Call {
             "the descriptor is passed the wrong way",
         )?;
         // SAFETY: the caller's pointer is valid, and its descriptor is open.
-        let parcel = descriptor::unpack(unsafe {
+        let parcel = descriptor::receive(unsafe {
             BorrowedFd::borrow_raw(if is_pointer { *(argument as *const i32) } else { argument as i32 })
         })?;
         let device = self.current()?;

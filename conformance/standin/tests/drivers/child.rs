@@ -27,7 +27,7 @@ impl Child {
         let folder = tempfile::tempdir().unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         let process = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "--nocapture", thread::current().name().unwrap()])
+            .args(["--exact", "--include-ignored", "--nocapture", thread::current().name().unwrap()])
             .envs(driver.environment())
             .envs(settings.iter().copied())
             .env(TASK, serde_json::to_string(task).unwrap())
