@@ -50,6 +50,9 @@ misuse! {
         right "stream.device().load_ptx([0])?;", wrong "stream.device().load_binary(&[0])?;", "";
     safe_code_frees_through_the_backend: "let backend = stream.platform().backend();",
         right "unsafe { backend.free(0, 256) }?;", wrong "backend.free(0, 256)?;", "";
+    a_foreign_type_passes_a_shared_view_off_as_writable: "struct Mine(Pinned<u32>);",
+        right "impl Mine {", wrong "impl AsView<u32> for Mine {",
+        "fn view(&self) -> View<'_, u32> { self.0.view() } }";
     a_scope_ends_on_another_thread: "",
         right "let moved = a;", wrong "let moved = NoGrowth::enter();", "std::thread::spawn(move || drop(moved));";
 }

@@ -59,6 +59,13 @@ flaws! {
         }
     }
 
+    StreamsLeakMemory caught by "program.3" {
+        fn create_stream(&self, device: Ordinal, priority: Priority) -> Result<RawStream> {
+            self.inner().allocate(device, 128 << 20)?;
+            self.inner().create_stream(device, priority)
+        }
+    }
+
     SignalBeforeItsData caught by "stream.7" {
         unsafe fn word_ops(&self, on: RawStream, ops: &[WordOp]) -> Result<()> {
             let early = if matches!(ops, [WordOp::Write(..)]) { beside(self.inner(), on)? } else { on };

@@ -63,10 +63,10 @@ flaws! {
         }
     }
 
-    DmaTruncatesLongDescriptors caught by "dma.2" {
+    DmaDropsATail caught by "dma.2" {
         unsafe fn submit_dma(&self, engine: RawStream, mut descriptor: Descriptor) -> Result<()> {
             if let Descriptor::Copy { bytes, .. } = &mut descriptor {
-                *bytes = (*bytes).min(4096);
+                *bytes = (*bytes & !3).max(1);
             }
             self.inner().submit_dma(engine, descriptor)
         }

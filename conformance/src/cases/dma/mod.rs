@@ -2,11 +2,12 @@
 
 mod from_host;
 mod from_kernels;
+mod held;
 
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    from_host::cases().into_iter().chain(from_kernels::cases()).collect()
+    [from_host::cases(), from_kernels::cases(), held::cases()].concat()
 }
 
 /// The ranks after and before this one, round a ring.

@@ -19,7 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
     ];
     let in_each_mode = |(rule, name, body): (_, &str, Body)| {
         modes.map(|(mode, options)| {
-            Case::on_team(rule, &format!("{name}_{mode}"), move |cx, team| body(cx, &team, options))
+            Case::on_team(rule, format!("{name}_{mode}"), move |cx, team| body(cx, &team, options))
         })
     };
     bodies.into_iter().flat_map(in_each_mode).chain([on_team!(7, wrong_arguments_are_refused)]).collect()

@@ -11,13 +11,13 @@ use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
     let in_threads = ["granularity", "create", "add", "bind", "map"].map(|step| {
-        Case::on_device(6, &format!("threads_fall_back_when_{step}_fails"), move |cx| {
+        Case::on_device(6, format!("threads_fall_back_when_{step}_fails"), move |cx| {
             threads_fall_back(cx, step)
         })
     });
     let in_processes = ["export", "import", "bind"].map(|step| {
         let body = move |cx: &Context, team: Team| processes_fall_back(cx, &team, step);
-        Case::on_team(6, &format!("processes_fall_back_when_{step}_fails"), body).ranks(2).processes()
+        Case::on_team(6, format!("processes_fall_back_when_{step}_fails"), body).ranks(2).processes()
     });
     let others = [
         on_team!(1, the_mode_is_the_same_everywhere_and_has_a_reason).ranks_within(1..=64),
