@@ -11,9 +11,52 @@ use crate::work::{FREE_SLICE, Push};
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 /// Nothing announces a store by the host or by another process, so blocked work is polled this often.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
-const PUSH_INTERVAL: Duration = Duration::from_millis(10);
+/// Parked warps are pushed this long after work last got somewhere, and then at doubling intervals. Most waits
+/// are just for a slow peer, from which a push would take the processor.
+const FIRST_PUSH: Duration = Duration::from_millis(20);
+const LONGEST_PUSH_INTERVAL: Duration = Duration::from_millis(100);
+/// Pushes that get nowhere take at most one part in this many of the worker's time.
+const PUSH_SHARE: u32 = 8;
 /// One push in this many goes to every parked warp.
-const THOROUGH_PUSHES: u32 = 32;
+const THOROUGH_PUSHES: u32 = 8;
+
+/// When to push parked warps.
+struct Pusher {
+    progress: u64,
+    stalled: Instant,
+    pushed: Instant,
+    rest: Duration,
+    pushes: u32,
+    /// Whether the last push got somewhere. One warp that gives up is usually the first of many.
+    thawing: bool,
+}
+
+impl Pusher {
+    fn new() -> Self {
+        let now = Instant::now();
+        Self { progress: 0, stalled: now, pushed: now, rest: Duration::ZERO, pushes: 0, thawing: false }
+    }
+
+    fn push_if_due(&mut self, State { streams, world, .. }: &mut State) {
+        let now = Instant::now();
+        if std::mem::replace(&mut self.progress, world.progress) != world.progress {
+            self.stalled = now;
+        }
+        let doubled = self.pushed.max(self.stalled)
+            + self.pushed.saturating_duration_since(self.stalled).max(FIRST_PUSH);
+        if self.thawing
+            || now >= doubled.min(self.pushed + LONGEST_PUSH_INTERVAL).max(self.pushed + self.rest)
+        {
+            self.pushes = self.pushes.wrapping_add(1);
+            streams.push_warps(
+                world,
+                if self.pushes.is_multiple_of(THOROUGH_PUSHES) { Push::All } else { Push::Light },
+            );
+            self.rest = (now.elapsed() * PUSH_SHARE).min(2 * LONGEST_PUSH_INTERVAL);
+            (self.thawing, self.pushed) = (world.progress != self.progress, Instant::now());
+        }
+    }
+}
 
 impl State {
     /// Runs device work for a short while, and says whether there was any.
@@ -36,25 +79,16 @@ impl Machine {
     /// The worker's life.
     pub fn work(&self) {
         let mut state = self.state.lock();
-        let (mut idle_since, mut pushed, mut pushes) = (Instant::now(), Instant::now(), 0u32);
-        let mut thawing = false;
+        let (mut idle_since, mut pusher) = (Instant::now(), Pusher::new());
         while !state.closing {
-            if thawing || pushed.elapsed() >= PUSH_INTERVAL {
-                pushes = pushes.wrapping_add(1);
-                let State { streams, world, .. } = &mut *state;
-                let progress = world.progress;
-                streams
-                    .push_warps(world, if pushes % THOROUGH_PUSHES == 0 { Push::All } else { Push::Light });
-                // One warp that gives up is usually the first of many.
-                (thawing, pushed) = (world.progress != progress, Instant::now());
-            }
-            if state.burst() || thawing {
+            pusher.push_if_due(&mut state);
+            if state.burst() || pusher.thawing {
                 idle_since = Instant::now();
                 self.progress.notify_all();
                 MutexGuard::bump(&mut state);
             } else if state.streams.active.is_empty() {
                 self.attention.wait(&mut state);
-                (idle_since, pushed) = (Instant::now(), Instant::now());
+                (idle_since, pusher) = (Instant::now(), Pusher::new());
             } else {
                 self.attention.wait_for(&mut state, nap(idle_since, LONGEST_NAP));
                 let State { streams, world, .. } = &mut *state;

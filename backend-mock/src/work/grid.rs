@@ -309,8 +309,9 @@ impl Grid {
             self.list(warp);
             return Ok(true);
         }
-        let stale: Vec<u64> = block.watches(warp.1).iter().map(|watch| watch.address).collect();
-        let mut moved = false;
+        let mut stale: Vec<u64> = block.watches(warp.1).iter().map(|watch| watch.address).collect();
+        stale.sort_unstable();
+        let (mut moved, counts) = (false, (context.world.progress, context.world.writes));
         for _ in 0..push.rounds().div_ceil(ROUNDS_AT_A_TIME) {
             if let Some(resident) = &mut self.blocks[warp.0] {
                 resident.block.push(warp.1, push.rounds().min(ROUNDS_AT_A_TIME));
@@ -318,7 +319,17 @@ impl Grid {
             let Some((progress, read_clock)) = self.turn(warp, MAX_BUDGET as u32, &stale, context)? else {
                 break;
             };
-            moved = progress.advanced || matches!(progress.state, WarpState::AtBarrier | WarpState::Exited);
+            // Reading an abort word for the first time is news to the warp, but it still waits for the same.
+            let waits_on = matches!(progress.state, WarpState::Parked { .. })
+                && context.world.writes == counts.1
+                && self.block(warp).is_some_and(|block| {
+                    block.watches(warp.1).iter().any(|watch| stale.binary_search(&watch.address).is_ok())
+                });
+            if waits_on && !progress.woke_others {
+                context.world.progress = counts.0;
+            }
+            moved = context.world.progress != counts.0
+                || matches!(progress.state, WarpState::AtBarrier | WarpState::Exited);
             if moved || (read_clock && push != Push::Deep) {
                 break;
             }

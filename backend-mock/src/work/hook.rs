@@ -17,6 +17,7 @@ pub(super) struct WarpHook<'a, 'b> {
     pub context: &'a mut Context<'b>,
     pub block: Option<BlockId>,
     /// Addresses that the warp has polled and that have not changed since, which the checker need not see again.
+    /// Sorted.
     pub stale: &'a [u64],
     pub violation: Option<Box<Violation>>,
     pub read_clock: bool,
@@ -170,10 +171,11 @@ impl WarpHook<'_, '_> {
 impl Hook for WarpHook<'_, '_> {
     fn global(&mut self, access: &Access<'_>, data: &mut LaneData) -> Result<(), Denied> {
         let loads = matches!(access.kind, AccessKind::Load | AccessKind::MultimemLoad(_));
+        let strong = access.ordering != Ordering::Weak;
+        let traced = strong && self.context.logged.is_some();
         let first = access.addresses[access.site.lanes.0.trailing_zeros() as usize];
-        let repeats = loads && access.ordering != Ordering::Weak && self.stale.contains(&first);
-        let traced = self.context.logged.is_some() && access.ordering != Ordering::Weak;
-        let noted = !repeats && (traced || self.context.world.checker.is_some());
+        let noted = (traced || self.context.world.checker.is_some())
+            && !(strong && loads && self.stale.binary_search(&first).is_ok());
         if noted {
             self.context.world.landings.targets.clear();
             self.context.world.landings.signals = traced.then(Vec::new);
