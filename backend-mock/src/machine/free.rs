@@ -15,6 +15,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// are just for a slow peer, from which a push would take the processor.
 const FIRST_PUSH: Duration = Duration::from_millis(20);
 const LONGEST_PUSH_INTERVAL: Duration = Duration::from_millis(100);
+const BUSY_PUSH_INTERVAL: Duration = Duration::from_secs(1);
 /// Pushes that get nowhere take at most one part in this many of the worker's time.
 const PUSH_SHARE: u32 = 8;
 /// One push in this many goes to every parked warp.
@@ -42,17 +43,19 @@ impl Pusher {
         if std::mem::replace(&mut self.progress, world.progress) != world.progress {
             self.stalled = now;
         }
-        let doubled = self.pushed.max(self.stalled)
-            + self.pushed.saturating_duration_since(self.stalled).max(FIRST_PUSH);
-        if self.thawing
-            || now >= doubled.min(self.pushed + LONGEST_PUSH_INTERVAL).max(self.pushed + self.rest)
-        {
+        let interval = match now - self.stalled < FIRST_PUSH {
+            true => BUSY_PUSH_INTERVAL,
+            false => {
+                self.pushed.saturating_duration_since(self.stalled).min(LONGEST_PUSH_INTERVAL).max(self.rest)
+            }
+        };
+        if self.thawing || now - self.pushed >= interval {
             self.pushes = self.pushes.wrapping_add(1);
             streams.push_warps(
                 world,
                 if self.pushes.is_multiple_of(THOROUGH_PUSHES) { Push::All } else { Push::Light },
             );
-            self.rest = (now.elapsed() * PUSH_SHARE).min(2 * LONGEST_PUSH_INTERVAL);
+            self.rest = (now.elapsed() * PUSH_SHARE).min(BUSY_PUSH_INTERVAL / 2);
             (self.thawing, self.pushed) = (world.progress != self.progress, Instant::now());
         }
     }
