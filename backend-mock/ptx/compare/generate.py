@@ -44,7 +44,7 @@ def compile_with(producer: str, name: str, out: Path) -> None:
 
 
 def compile_with_nvrtc(name: str, out: Path) -> None:
-    nvrtc = ctypes.CDLL(os.environ.get("SYMGPU_NVRTC", str(CUDA / "lib64/libnvrtc.so")))
+    nvrtc = ctypes.CDLL(os.environ.get("SYMGPU_NVRTC_LIBRARY", str(CUDA / "lib64/libnvrtc.so")))
     source, ptx = SOURCES / f"{name}.cu", out / f"nvrtc-{name}.ptx"
     major, program, size = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(ctypes.c_int()))
