@@ -1,0 +1,127 @@
+//! `info`, `bench` and `ptx`, as a user calls them.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+struct Ran {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+fn symgpu(folder: &Path, arguments: &str) -> Ran {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_symgpu"));
+    command.args(arguments.split(' ')).current_dir(folder).env_remove("SYMGPU_BACKEND");
+    // No GPU, whatever this machine has.
+    let output = command
+        .env("SYMGPU_CUDA_LIBRARY", "/absent.so")
+        .env("SYMGPU_HIP_LIBRARY", "/absent.so")
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ran { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+}
+
+fn bench(arguments: &str) -> Vec<Value> {
+    let folder = tempfile::tempdir().unwrap();
+    let ran = symgpu(folder.path(), &format!("bench --backend mock --json rows.json {arguments}"));
+    assert_eq!(ran.status, 0, "{arguments}: {}{}", ran.out, ran.err);
+    let report: Value =
+        serde_json::from_slice(&std::fs::read(folder.path().join("rows.json")).unwrap()).unwrap();
+    assert!(report["device"].as_str().unwrap().contains("mock"));
+    let rows = report["rows"].as_array().unwrap().clone();
+    assert!(
+        !rows.is_empty() && rows.iter().all(|row| row["wrong"] == 0 && row["time_us"].as_f64() > Some(0.0))
+    );
+    rows
+}
+
+#[test]
+fn info_gives_each_backends_devices_or_reason() {
+    let ran = symgpu(Path::new("."), "info --json");
+    let backends = serde_json::from_str::<Value>(&ran.out).unwrap()["backends"].clone();
+    assert_eq!(ran.status, 0);
+    for gpu in [&backends[0], &backends[1]] {
+        assert!(gpu["reason"].as_str().unwrap().contains("/absent.so"), "{gpu}");
+    }
+    assert_eq!(backends[2]["devices"].as_array().unwrap().len(), 8);
+    assert_eq!(symgpu(Path::new("."), "info --backend cuda").status, 1);
+}
+
+#[test]
+fn bench_runs_and_checks_every_operation() {
+    for op in symgpu_benches::Op::all().filter(|&op| op != symgpu_benches::Op::DmaWake) {
+        let rows = bench(&format!("{op} --ranks 3 -b 240 -e 240"));
+        assert_eq!((&rows[0]["op"], &rows[0]["ranks"]), (&op.to_string().into(), &3.into()));
+    }
+}
+
+#[test]
+fn bench_takes_the_flags_of_nccl_tests() {
+    let rows = bench(
+        "all_reduce --ranks 2 --devices 1 -b 64 -e 1K -f 4 -d half -o avg -n 1 -w 0 --graph --algorithm two-shot",
+    );
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row["bytes"].as_u64().unwrap())), [64, 256, 1024]);
+    assert_eq!((&rows[0]["dtype"], &rows[0]["algorithm"]), (&"f16".into(), &"two-shot".into()));
+    bench("all-reduce --ranks 2 --processes -b 0 -e 8 -f 8 -d int8 -o prod --ordinary");
+    bench("all-reduce --ranks 3 -b 1K -e 1K -d bf16 --algorithm multicast");
+}
+
+#[test]
+fn without_a_gpu_bench_says_why_and_uses_the_mock() {
+    let folder = tempfile::tempdir().unwrap();
+    let ran = symgpu(folder.path(), "bench copy --ranks 1 -e 2K --plot sweep.svg");
+    assert_eq!(ran.status, 0);
+    assert!(ran.err.contains("cuda: ") && ran.err.contains("Using the mock"), "{}", ran.err);
+    assert_eq!(
+        std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap().matches("<circle").count(),
+        4
+    );
+}
+
+#[test]
+fn a_wrong_call_exits_with_2_and_a_failed_run_with_1_and_neither_touches_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("kept.json"), "earlier").unwrap();
+    for (arguments, status, words) in [
+        ("gossip", 2, "all-reduce"),
+        ("all-reduce -b 2K -e 1K", 2, "larger"),
+        ("all-reduce -b 1X", 2, "not a size"),
+        ("all-reduce -f 1", 2, "FACTOR"),
+        ("all-reduce --ranks 65", 2, "65"),
+        ("all-reduce --devices 8", 2, "0 to 7"),
+        ("heap-alloc --graph", 2, "--graph"),
+        ("all-reduce --plot no/such/folder.svg", 2, "cannot write"),
+        ("all-reduce --backend rocm", 1, "/absent.so"),
+        ("all-reduce --ranks 2 -b 100T", 1, "bytes"),
+    ] {
+        let ran = symgpu(folder.path(), &format!("bench --json kept.json {arguments}"));
+        assert!(ran.status == status && ran.err.contains(words), "{arguments}: {} {}", ran.status, ran.err);
+    }
+    assert_eq!(std::fs::read_to_string(folder.path().join("kept.json")).unwrap(), "earlier");
+}
+
+#[test]
+fn ptx_names_what_cannot_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let good = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry fine() {\nret;\n}\n";
+    let bad = format!("{good}.visible .entry tensor() {{\nwgmma.fence.sync.aligned;\nret;\n}}\n");
+    let saved = format!("\u{feff}{}\0", good.replace('\n', "\r\n"));
+    for (name, text) in
+        [("good.ptx", good), ("saved.ptx", &saved), ("bad.ptx", &bad), ("x.cubin", "\x7fELF\x02\x01\0\0x")]
+    {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let run = |files| symgpu(folder.path(), &format!("ptx {files}"));
+    assert_eq!(run("good.ptx saved.ptx").status, 0);
+    let ran = run("bad.ptx");
+    assert!(
+        ran.status == 1 && ["fine: ok", "line 8", "wgmma"].iter().all(|words| ran.out.contains(words)),
+        "{}",
+        ran.out
+    );
+    assert!(run("x.cubin").out.contains("PTX"));
+    assert_eq!(run("good.ptx absent.ptx").status, 2);
+}
