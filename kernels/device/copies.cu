@@ -72,7 +72,16 @@ SYMGPU_FN void copy_tile(u8* to, const u8* from, const Axes& axes) {
 
   const Axis &x = axes.axis[0], &y = axes.axis[1];
   u32 index = blockIdx.x;
-  u32 x_start = x.take(index) * SIDE, y_start = y.take(index) * SIDE, z = axes.axis[2].take(index);
+  // Neighbouring tiles share cache lines, so the shorter axis goes first, which keeps both near in time.
+  u32 x_start, y_start;
+  if (x.steps <= y.steps) {
+    x_start = x.take(index) * SIDE;
+    y_start = y.take(index) * SIDE;
+  } else {
+    y_start = y.take(index) * SIDE;
+    x_start = x.take(index) * SIDE;
+  }
+  u32 z = axes.axis[2].take(index);
   u32 column = threadIdx.x % WIDTH, first_row = threadIdx.x / WIDTH;
   u32 x_left = x.extent - x_start, y_left = y.extent - y_start;
   from += z * axes.axis[2].from + index * axes.axis[3].from + (y_start + first_row) * y.from;
@@ -157,13 +166,7 @@ SYMGPU_FN void copy_range(u64 to_address, u64 from_address, u64 bytes) {
   if (tail + threadIdx.x < bytes) to[tail + threadIdx.x] = from[tail + threadIdx.x];
 }
 
-// A block for each row of the table: destination, source, bytes and a spare word.
-SYMGPU_KERNEL void __launch_bounds__(THREADS) many(const u64* table) {
-  // The table is in host memory, so it crosses the bus once.
-  __shared__ u64 row[3];
-  if (threadIdx.x < 3) row[threadIdx.x] = table[u64(blockIdx.x) * 4 + threadIdx.x];
-  __syncthreads();
-  u64 to = row[0], from = row[1], bytes = row[2];
+SYMGPU_FN void copy_any_range(u64 to, u64 from, u64 bytes) {
   if ((to ^ from) % 16 == 0) {
     copy_range<Wide>(to, from, bytes);
   } else if ((to ^ from) % 4 == 0) {
@@ -174,3 +177,28 @@ SYMGPU_KERNEL void __launch_bounds__(THREADS) many(const u64* table) {
     copy_range<u8>(to, from, bytes);
   }
 }
+
+// A block for each row of the table: destination, source and bytes.
+SYMGPU_KERNEL void __launch_bounds__(THREADS) many(const u64* table) {
+  // The table is in host memory, so it crosses the bus once.
+  __shared__ u64 row[3];
+  if (threadIdx.x < 3) row[threadIdx.x] = table[u64(blockIdx.x) * 3 + threadIdx.x];
+  __syncthreads();
+  copy_any_range(row[0], row[1], row[2]);
+}
+
+// A short table travels with the launch. Its rows hold offsets from two addresses.
+template <u32 ROWS>
+struct Offsets {
+  u64 to, from;
+  u32 rows[ROWS][3];
+};
+
+#define FEW(name, count)                                                       \
+  SYMGPU_KERNEL void __launch_bounds__(THREADS) name(const Offsets<count> table) { \
+    const u32* row = table.rows[blockIdx.x];                                   \
+    copy_any_range(table.to + row[0], table.from + row[1], row[2]);            \
+  }
+
+FEW(few_32, 32)
+FEW(few_320, 320)

@@ -197,14 +197,16 @@ impl Platform {
     /// Refuses a resource that belongs to another platform.
     #[inline]
     pub(crate) fn require_same(&self, other: &Self) -> Result<()> {
-        if self == other {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
+        if self == other { Ok(()) } else { Err(self.mixed_with(other)) }
+    }
+
+    #[cold]
+    fn mixed_with(&self, other: &Self) -> Error {
+        Error::invalid(format!(
             "resources of two backends ({} and {}) are mixed in one call; move data between them through the host",
             self.name(),
             other.name()
-        )))
+        ))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What can be passed to a kernel.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -14,22 +15,44 @@ pub trait Argument {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()>;
 }
 
+/// What every driver accepts.
+pub(super) const MAX_ARGUMENT_BYTES: usize = 4096;
+
 /// A launch's arguments as they are gathered.
-#[derive(Default)]
 pub struct Arguments<'a> {
-    bytes: SmallVec<[u8; 256]>,
+    /// Written up to `len`, unless that is past the end.
+    bytes: [MaybeUninit<u8>; MAX_ARGUMENT_BYTES],
+    len: usize,
     fields: SmallVec<[Range<usize>; 16]>,
     usage: Usage<'a>,
+}
+
+impl Default for Arguments<'_> {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            bytes: [const { MaybeUninit::uninit() }; _],
+            len: 0,
+            fields: SmallVec::new(),
+            usage: Usage::new(),
+        }
+    }
 }
 
 impl<'a> Arguments<'a> {
     /// Adds one parameter. A struct must have the layout and the alignment of the kernel's.
     #[inline]
     pub fn value<T: Pod>(&mut self, value: T) -> &mut Self {
-        let start = self.bytes.len().next_multiple_of(align_of::<T>());
-        self.bytes.resize(start, 0);
-        self.bytes.extend_from_slice(bytemuck::bytes_of(&value));
-        self.fields.push(start..self.bytes.len());
+        let start = self.len.next_multiple_of(align_of::<T>());
+        let field = start..start + size_of::<T>();
+        if field.end <= MAX_ARGUMENT_BYTES {
+            if self.len < start {
+                self.bytes[self.len..start].fill(MaybeUninit::new(0));
+            }
+            self.bytes[field.clone()].write_copy_of_slice(bytemuck::bytes_of(&value));
+        }
+        self.len = field.end;
+        self.fields.push(field);
         self
     }
 
@@ -46,9 +69,12 @@ impl<'a> Arguments<'a> {
         &mut self.usage
     }
 
+    /// The arguments and what they use, or their size if that is past the limit.
     #[inline]
-    pub(super) fn parts(&self) -> (RawArguments<'_>, &Usage<'a>) {
-        (RawArguments { bytes: &self.bytes, fields: &self.fields }, &self.usage)
+    pub(super) fn parts(&self) -> Result<(RawArguments<'_>, &Usage<'a>), usize> {
+        // SAFETY: `value` has written every byte up to a `len` that fits.
+        let bytes = unsafe { self.bytes.get(..self.len).ok_or(self.len)?.assume_init_ref() };
+        Ok((RawArguments { bytes, fields: &self.fields }, &self.usage))
     }
 }
 

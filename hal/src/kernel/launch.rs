@@ -1,12 +1,10 @@
 //! Checking a launch and queueing it.
 
-use super::arguments::Arguments;
-use super::module::Entry;
-use crate::raw::RawArguments;
-use crate::{Argument, Device, Error, ErrorKind, Kernel, Launch, Result, Stream};
+use std::ops::Range;
 
-/// What every driver accepts.
-const MAX_ARGUMENT_BYTES: usize = 4096;
+use super::arguments::{Arguments, MAX_ARGUMENT_BYTES};
+use super::module::Entry;
+use crate::{Argument, Device, Error, ErrorKind, Kernel, Launch, Result, Stream};
 
 impl Stream {
     /// Queues a kernel. The memory of its arguments lives until it is done. An empty grid does nothing.
@@ -23,10 +21,10 @@ impl Stream {
                 argument.append_to(&mut gathered)?;
             }
             gathered.usage().keep(&kernel.module);
-            let (raw, usage) = gathered.parts();
+            let (raw, usage) = gathered.parts().map_err(|bytes| too_large(kernel.name(), bytes))?;
             self.platform().require_same(&kernel.module.platform)?;
             check_shape(self.device(), kernel, &launch)?;
-            check_arguments(&kernel.entry, raw)?;
+            check_arguments(&kernel.entry, raw.fields)?;
             self.enqueue(usage, |backend, stream| {
                 if launch.grid.contains(&0) {
                     return Ok(());
@@ -83,14 +81,14 @@ fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> 
     Ok(())
 }
 
-fn check_arguments(Entry { name, info, .. }: &Entry, arguments: RawArguments<'_>) -> Result<()> {
-    let RawArguments { bytes, fields } = arguments;
-    if bytes.len() > MAX_ARGUMENT_BYTES {
-        return Err(Error::invalid(format!(
-            "the arguments of {name} take {} bytes, past the limit of {MAX_ARGUMENT_BYTES}; pass a buffer",
-            bytes.len()
-        )));
-    }
+#[cold]
+fn too_large(name: &str, bytes: usize) -> Error {
+    Error::invalid(format!(
+        "the arguments of {name} take {bytes} bytes, past the limit of {MAX_ARGUMENT_BYTES}; pass a buffer"
+    ))
+}
+
+fn check_arguments(Entry { name, info, .. }: &Entry, fields: &[Range<usize>]) -> Result<()> {
     let Some(sizes) = &info.parameter_sizes else { return Ok(()) };
     if sizes.len() != fields.len() {
         return Err(Error::invalid(format!(

@@ -14,6 +14,8 @@ use super::{Timeline, Uses};
 use crate::raw::{Backend, Ordinal, Wait};
 use crate::{DEFAULT_TIMEOUT, Device, Platform, Result};
 
+const NAP: Duration = Duration::from_micros(200);
+
 /// Whose kernels a free may wait for.
 #[derive(Clone, Copy)]
 pub(crate) enum Reach {
@@ -168,7 +170,7 @@ impl Platform {
     }
 
     pub(crate) fn wait_briefly(&self, patience: Duration, mut ready: impl FnMut() -> bool + Send) {
-        let wait = Wait::idle(&"the clean-up threads", Duration::from_micros(200));
+        let wait = Wait::idle(&"memory to be given back", NAP).spinning(NAP);
         self.host().wait(wait.until(self.now() + patience), &mut ready);
     }
 }

@@ -67,7 +67,7 @@ impl Timeline {
         if let Some(device) = waits_on {
             self.platform.cleanup().unseen_waits(device).fetch_add(1, Ordering::AcqRel);
         }
-        let kept = usage.kept.iter().map(|kept| kept.share()).collect();
+        let kept = usage.kept.iter().map(|kept| kept.handle.share()).collect();
         let keepsake = Box::new(Keepsake { platform: self.platform.clone(), kept, waits_on });
         // SAFETY: the caller is queueing on the stream.
         unsafe { self.platform.backend().attach_to_capture(self.raw, keepsake) }

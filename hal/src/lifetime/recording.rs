@@ -60,8 +60,8 @@ impl Recording {
     pub(super) fn note(&self, usage: &Usage<'_>) {
         let recorded = &mut self.0.lock().recorded;
         for kept in &usage.kept {
-            let key = std::ptr::from_ref(kept.resource()).addr();
-            recorded.kept.entry(key).or_insert_with(|| kept.share());
+            let key = std::ptr::from_ref(kept.handle.resource()).addr();
+            recorded.kept.entry(key).or_insert_with(|| kept.handle.share());
         }
         for &fate in &usage.fates {
             if !recorded.fates.iter().any(|known| Arc::ptr_eq(known, fate)) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -15,12 +15,14 @@ use crate::{Error, ErrorKind, Platform, Result};
 const MARKERS_BEFORE_POLLING: usize = 64;
 
 /// Every so many pieces of work get a marker, whether or not anybody asks.
-pub(super) const MARK_EVERY: u64 = 128;
+pub(super) const MARK_EVERY: u64 = 256;
 
 /// A stream's work, numbered from 1.
 pub(crate) struct Timeline {
     pub platform: Platform,
     pub raw: RawStream,
+    /// Names it to a checker. An address could be a dead stream's; an odd number is no address.
+    key: usize,
     completed: AtomicU64,
     /// The last work that may wait for a peer or the host.
     last_waiting: AtomicU64,
@@ -59,7 +61,9 @@ impl TimelineState {
 
 impl Timeline {
     pub fn new(platform: &Platform, raw: RawStream) -> Arc<Self> {
+        static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
         let timeline = Arc::new(Self {
+            key: NEXT_KEY.fetch_add(2, Ordering::Relaxed),
             platform: platform.clone(),
             raw,
             completed: AtomicU64::new(0),
@@ -112,7 +116,7 @@ impl Timeline {
     ///
     /// The event is live.
     pub unsafe fn peek(&self, number: u64, event: RawEvent) -> Result<bool> {
-        self.platform.inspect(|inspector| inspector.aside(Some(self.key())));
+        self.platform.inspect(|inspector| inspector.aside(Some(self.key)));
         // SAFETY: the caller's promise.
         let done = unsafe { self.platform.backend().query_event(event) };
         self.platform.inspect(|inspector| inspector.aside(None));
@@ -124,17 +128,13 @@ impl Timeline {
 
     /// Notes that this thread has seen `number` pass.
     pub fn complete(&self, number: u64) {
-        self.platform.inspect(|inspector| inspector.release(self.key()));
+        self.platform.inspect(|inspector| inspector.release(self.key));
         self.completed.fetch_max(number, Ordering::AcqRel);
     }
 
     /// Lets a checker know that this thread relies on what other threads have seen pass.
     pub fn acquire(&self) {
-        self.platform.inspect(|inspector| inspector.acquire(self.key()));
-    }
-
-    fn key(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+        self.platform.inspect(|inspector| inspector.acquire(self.key));
     }
 
     /// The index of the first marker at or after `number`, recorded now if there is none.

@@ -47,10 +47,25 @@ impl<R: Resource> Keep for Arc<R> {
     }
 }
 
+/// A resource, with what every call needs of it at hand, as virtual calls would show beside a launch.
+pub(super) struct Kept<'a> {
+    pub handle: &'a dyn Keep,
+    platform: &'a Platform,
+    uses: &'a UseLog,
+    place: Place,
+}
+
+impl<'a> Kept<'a> {
+    #[inline]
+    fn of<R: Resource>(handle: &'a Arc<R>) -> Self {
+        Self { handle, platform: handle.platform(), uses: handle.uses(), place: handle.place() }
+    }
+}
+
 /// What one piece of work uses and depends on. See [`Stream::submit`](crate::Stream::submit).
 #[derive(Default)]
 pub struct Usage<'a> {
-    pub(super) kept: SmallVec<[&'a dyn Keep; 8]>,
+    pub(super) kept: SmallVec<[Kept<'a>; 8]>,
     pub(super) fates: SmallVec<[&'a Arc<dyn Fate>; 2]>,
     pub(super) serials: SmallVec<[&'a Serial; 2]>,
     pub(super) waits: bool,
@@ -67,18 +82,14 @@ impl<'a> Usage<'a> {
     /// The work reads or writes this memory, which is pinned or on the stream's device.
     #[inline]
     pub fn touch<T: Pod>(&mut self, view: View<'a, T>) -> &mut Self {
-        // A batch of copies names the same two buffers again and again.
-        let memory = view.allocation();
-        if !self.kept.iter().rev().take(2).any(|&kept| std::ptr::addr_eq(kept, memory)) {
-            self.kept.push(memory);
-        }
+        self.kept.push(Kept::of(view.allocation()));
         self
     }
 
     /// The work needs this value alive.
     #[inline]
     pub fn keep<T: Send + Sync>(&mut self, held: &'a Held<T>) -> &mut Self {
-        self.kept.push(&held.0);
+        self.kept.push(Kept::of(&held.0));
         self
     }
 
@@ -109,7 +120,7 @@ impl<'a> Usage<'a> {
     }
 
     pub(super) fn refuse_scoped(&self) -> Result<()> {
-        if self.kept.iter().any(|kept| kept.resource().is_scoped()) {
+        if self.kept.iter().any(|kept| kept.handle.resource().is_scoped()) {
             let cause = "a graph cannot keep memory that is only lent; hand over its ownership instead";
             return Err(Error::new(ErrorKind::InvalidState, cause));
         }
@@ -121,14 +132,10 @@ impl<'a> Usage<'a> {
     pub(crate) fn validate(&self, timeline: &Timeline) -> Result<bool> {
         let mut pinned = false;
         for kept in &self.kept {
-            let resource = kept.resource();
-            timeline.platform.require_same(resource.platform())?;
-            match resource.place() {
+            timeline.platform.require_same(kept.platform)?;
+            match kept.place {
                 Place::Device(home) if home != timeline.raw.device && !self.crosses_devices => {
-                    return Err(Error::invalid(format!(
-                        "a buffer is on device {home} and the stream on device {}; copy it over first",
-                        timeline.raw.device
-                    )));
+                    return Err(elsewhere(home, timeline.raw.device));
                 }
                 place => pinned |= place == Place::Pinned,
             }
@@ -138,6 +145,13 @@ impl<'a> Usage<'a> {
         }
         Ok(pinned)
     }
+}
+
+#[cold]
+fn elsewhere(home: Ordinal, stream: Ordinal) -> Error {
+    Error::invalid(format!(
+        "a buffer is on device {home} and the stream on device {stream}; copy it over first"
+    ))
 }
 
 impl Timeline {
@@ -180,7 +194,7 @@ impl Timeline {
         state.submitted += 1;
         let number = state.submitted;
         for kept in &usage.kept {
-            kept.resource().uses().note(self, number);
+            kept.uses.note(self, number);
         }
         for fate in &usage.fates {
             self.watchlist.add(fate, number);

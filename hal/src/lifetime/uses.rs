@@ -1,7 +1,9 @@
 //! The queued work that uses one resource.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::mem::{self, ManuallyDrop};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -65,7 +67,8 @@ fn is(stream: Option<&Arc<Timeline>>, user: &Arc<Timeline>) -> bool {
 /// The [`Uses`] of a resource that threads share. Most meet one stream, and for that one a note takes no lock.
 #[derive(Default)]
 pub(crate) struct UseLog {
-    first: OnceLock<Arc<Timeline>>,
+    /// Null, or a share of an `Arc`, which stays until [`take`](Self::take).
+    first: AtomicPtr<Timeline>,
     /// Written only under the lock of `first`.
     first_last: AtomicU64,
     others: Mutex<Uses>,
@@ -74,34 +77,58 @@ pub(crate) struct UseLog {
 impl UseLog {
     #[inline]
     pub fn new(mut uses: Uses) -> Self {
-        match uses.0.pop() {
-            None => Self::default(),
-            Some((user, last)) => Self { first: user.into(), first_last: last.into(), others: uses.into() },
-        }
+        let (first, last) = uses.0.pop().map_or((ptr::null(), 0), |(user, last)| (Arc::into_raw(user), last));
+        Self { first: first.cast_mut().into(), first_last: last.into(), others: uses.into() }
     }
 
     /// The caller holds the lock of `timeline`.
     #[inline]
     pub fn note(&self, timeline: &Arc<Timeline>, number: u64) {
-        if Arc::ptr_eq(self.first.get_or_init(|| timeline.clone()), timeline) {
+        if ptr::eq(self.first.load(Ordering::Relaxed), Arc::as_ptr(timeline)) {
             self.first_last.store(number, Ordering::Release);
         } else {
-            self.others.lock().note(timeline, number);
+            self.note_slowly(timeline, number);
+        }
+    }
+
+    #[inline(never)]
+    fn note_slowly(&self, timeline: &Arc<Timeline>, number: u64) {
+        let mut others = self.others.lock();
+        if self.first.load(Ordering::Relaxed).is_null() {
+            self.first_last.store(number, Ordering::Relaxed);
+            self.first.store(Arc::into_raw(timeline.clone()).cast_mut(), Ordering::Relaxed);
+        } else {
+            others.note(timeline, number);
         }
     }
 
     pub fn snapshot(&self) -> Uses {
-        let mut uses = self.others.lock().clone();
-        uses.0.extend(self.first.get().map(|user| (user.clone(), self.first_last.load(Ordering::Acquire))));
+        let others = self.others.lock();
+        let (mut uses, first) = (others.clone(), self.first.load(Ordering::Relaxed));
+        if !first.is_null() {
+            // SAFETY: `self` holds a share, and this makes one more.
+            let first = ManuallyDrop::new(unsafe { Arc::from_raw(first) });
+            uses.0.push((Arc::clone(&first), self.first_last.load(Ordering::Acquire)));
+        }
         uses
     }
 
     #[inline]
     pub fn take(&mut self) -> Uses {
-        let mut uses = std::mem::take(self.others.get_mut());
-        if let Some(user) = self.first.take() {
-            uses.0.push((user, *self.first_last.get_mut()));
+        let (mut uses, first) = (mem::take(self.others.get_mut()), mem::take(self.first.get_mut()));
+        if !first.is_null() {
+            // SAFETY: this was the share that `self` held.
+            uses.0.push((unsafe { Arc::from_raw(first) }, *self.first_last.get_mut()));
         }
         uses
+    }
+}
+
+impl Drop for UseLog {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.first.get_mut().is_null() {
+            self.take();
+        }
     }
 }

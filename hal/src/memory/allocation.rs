@@ -1,7 +1,7 @@
 //! The memory behind a buffer of any kind.
 
 use std::any::Any;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use crate::{Error, Platform, Result};
 
 /// A range of memory with the work that uses it. Buffers and graphs share it.
 pub(crate) struct Allocation {
-    pub platform: Platform,
+    /// For pooled memory, a copy of the pool's handle that holds no share: two atomic updates fewer.
+    pub platform: ManuallyDrop<Platform>,
     pub address: Address,
     pub bytes: usize,
     pub place: Place,
@@ -31,19 +32,20 @@ enum Origin {
 
 impl Allocation {
     pub fn empty(platform: &Platform, place: Place) -> Arc<Self> {
-        Self::new(platform, 0, 0, place, Uses::default(), Origin::None)
+        Self::new(platform, 0, 0, place, Origin::None)
     }
 
     #[inline]
     pub(super) fn pooled(pool: &Arc<Pool>, block: Block, bytes: usize, uses: Uses) -> Arc<Self> {
-        Self::new(
-            &pool.platform,
-            block.address(),
+        Arc::new(Self {
+            // SAFETY: the origin keeps the pool and its handle, and the drop leaves this copy alone.
+            platform: ManuallyDrop::new(unsafe { std::ptr::read(&pool.platform) }),
+            address: block.address(),
             bytes,
-            pool.place(),
-            uses,
-            Origin::Pool(pool.clone(), block),
-        )
+            place: pool.place(),
+            uses: UseLog::new(uses),
+            origin: Origin::Pool(pool.clone(), block),
+        })
     }
 
     /// Memory that stays valid until `owner` is dropped. That drop must not block.
@@ -58,7 +60,7 @@ impl Allocation {
         place: Place,
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
-        Self::new(platform, address, bytes, place, Uses::default(), Origin::Owner(Box::new(owner)))
+        Self::new(platform, address, bytes, place, Origin::Owner(Box::new(owner)))
     }
 
     /// Memory that no graph may use.
@@ -67,22 +69,14 @@ impl Allocation {
     ///
     /// The range is valid in `place` until the work that uses the result is done.
     pub unsafe fn scoped(platform: &Platform, address: Address, bytes: usize, place: Place) -> Arc<Self> {
-        Self::new(platform, address, bytes, place, Uses::default(), Origin::Scoped)
+        Self::new(platform, address, bytes, place, Origin::Scoped)
     }
 
-    #[inline]
-    fn new(
-        platform: &Platform,
-        address: Address,
-        bytes: usize,
-        place: Place,
-        uses: Uses,
-        origin: Origin,
-    ) -> Arc<Self> {
-        Arc::new(Self { platform: platform.clone(), address, bytes, place, uses: UseLog::new(uses), origin })
+    fn new(platform: &Platform, address: Address, bytes: usize, place: Place, origin: Origin) -> Arc<Self> {
+        let platform = ManuallyDrop::new(platform.clone());
+        Arc::new(Self { platform, address, bytes, place, uses: UseLog::default(), origin })
     }
 
-    #[allow(dead_code)]
     pub fn owner<O: Any>(&self) -> Option<&O> {
         match &self.origin {
             Origin::Owner(owner) => owner.downcast_ref(),
@@ -131,9 +125,11 @@ impl Drop for Allocation {
         let uses = self.uses.take();
         match mem::replace(&mut self.origin, Origin::None) {
             Origin::None | Origin::Scoped => {}
-            Origin::Pool(pool, block) => pool.give_back(block, uses),
+            Origin::Pool(pool, block) => return pool.give_back(block, uses),
             Origin::Owner(owner) => self.platform.after(uses, move || drop(owner)),
         }
+        // SAFETY: memory that is not pooled has a share of its own, which nothing uses after this.
+        unsafe { ManuallyDrop::drop(&mut self.platform) };
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod allocation;
 mod buffer;
+mod lock;
 mod pinned;
 mod policy;
 pub(crate) mod pool;

@@ -9,10 +9,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::allocation::Allocation;
+use super::lock::BriefMutex;
 use super::{NoGrowth, Uncached};
 use crate::lifetime::{Place, Reach, Timeline, Uses};
 use crate::raw::{Address, Ordinal, RawPinned};
@@ -21,8 +21,10 @@ use crate::{Device, Error, ErrorKind, Platform, Result};
 /// How many of a bin's newest blocks are looked at, and how many of its oldest are asked about.
 const LOOK_AT: usize = 16;
 const ASK_ABOUT: usize = 4;
-/// A second block of this size costs more than a second look for a first.
-const LARGE: usize = 1 << 20;
+/// Where a bin's blocks are large or many, waiting for one for as long as the driver would take keeps it flat.
+const LARGE: usize = 256 << 10;
+const MANY: usize = 3;
+const DRIVER_TIME: Duration = Duration::from_micros(200);
 /// A host that runs out of memory kills the process instead of refusing, so the pinned cache is emptied before
 /// it grows past this, or past four times the most that was in use.
 const PINNED_CACHE: usize = 1 << 30;
@@ -82,7 +84,7 @@ pub(crate) struct Pool {
     device: Ordinal,
     space: Space,
     capacity: u64,
-    state: Mutex<State>,
+    state: BriefMutex<State>,
 }
 
 #[derive(Default)]
@@ -103,12 +105,12 @@ impl State {
 #[inline]
 fn size_class(bytes: usize) -> usize {
     let step = ((1 << bytes.ilog2()) / 8).clamp(512, 32 << 20);
-    bytes.next_multiple_of(step)
+    (bytes + step - 1) & !(step - 1)
 }
 
 impl Pool {
     pub fn new(platform: &Platform, device: Ordinal, space: Space, capacity: u64) -> Arc<Self> {
-        Arc::new(Self { platform: platform.clone(), device, space, capacity, state: Mutex::default() })
+        Arc::new(Self { platform: platform.clone(), device, space, capacity, state: BriefMutex::default() })
     }
 
     #[inline]
@@ -154,7 +156,7 @@ impl Pool {
             bin.rotate_left(ASK_ABOUT.min(bin.len()));
             return None;
         };
-        let cached = bin.remove(index)?;
+        let cached = if index + 1 == bin.len() { bin.pop_back() } else { bin.remove(index) }?;
         state.usage.cached -= size;
         state.hand_out(size);
         Some(cached)
@@ -163,17 +165,17 @@ impl Pool {
     /// Waits for a cached block that work still uses.
     #[cold]
     fn await_reuse(&self, size: usize, stream: Option<&Arc<Timeline>>) -> Option<(Block, Uses)> {
+        let blocks = || self.state.lock().bins.get(&size).map_or(0, VecDeque::len);
         let patience = if NoGrowth::is_active() {
             // How many blocks a step needs depends on how far the host runs ahead, which no warm-up foresees.
             self.platform.collect();
             PATIENCE
-        } else if size >= LARGE {
+        } else if size >= LARGE || blocks() >= MANY {
             // The marker that `reuse` has just recorded takes a moment to pass, even on an idle stream.
-            Duration::from_micros(20)
+            DRIVER_TIME
         } else {
             return None;
         };
-        let blocks = || self.state.lock().bins.get(&size).map_or(0, VecDeque::len);
         let mut found = None;
         self.platform.wait_briefly(patience, || {
             if found.is_none() {

@@ -80,17 +80,22 @@ impl Stream {
             (parts > 1).then(|| tracing::debug_span!("staged upload", bytes = values.len()).entered());
         let mut ring = self.staging(slots, values.len())?;
         let mut crew = Crew::new(self.platform(), values.len());
-        for (index, (to, part)) in to.chunks(CHUNK).zip(values.chunks(CHUNK)).enumerate() {
+        let send = |ring: &mut [Slot], index: usize| {
+            let slot = &mut ring[index % slots];
+            self.copy_bytes(to.slice(index * CHUNK..index * CHUNK + slot.memory.len())?, slot.memory.view())?;
+            slot.copied = (index + slots < parts).then(|| self.record()).transpose()?;
+            Ok(())
+        };
+        for (index, part) in values.chunks(CHUNK).enumerate() {
             let slot = &mut ring[index % slots];
             slot.await_copy()?;
             slot.memory.resize(part.len())?;
-            crew.copy(slot.memory.as_mut_slice()?, part);
-            self.copy_bytes(to, slot.memory.view())?;
-            if index + slots < parts {
-                slot.copied = Some(self.record()?);
-            }
+            // SAFETY: the slot is sent only after the next call, and the crew is dropped before the ring.
+            unsafe { crew.advance(slot.memory.as_mut_slice()?, part) };
+            index.checked_sub(1).map_or(Ok(()), |filled| send(&mut ring, filled))?;
         }
-        Ok(())
+        drop(crew);
+        parts.checked_sub(1).map_or(Ok(()), |last| send(&mut ring, last))
     }
 
     fn read_bytes(&self, values: &mut [u8], from: View<'_, u8>) -> Result<()> {
@@ -113,8 +118,9 @@ impl Stream {
         for (index, part) in values.chunks_mut(CHUNK).enumerate() {
             let slot = &mut ring[index % slots];
             slot.await_copy()?;
-            crew.copy(part, slot.memory.as_slice()?);
-            fetch(slot)?;
+            // SAFETY: the slot is refilled only after the next call, and the crew is dropped before the ring.
+            unsafe { crew.advance(part, slot.memory.as_slice()?) };
+            index.checked_sub(1).map_or(Ok(()), |emptied| fetch(&mut ring[emptied % slots]))?;
         }
         Ok(())
     }

@@ -1,16 +1,16 @@
 //! Many copies in one launch.
 
 use symgpu_hal::extend::Arguments;
-use symgpu_hal::{Argument, Device, Error, ErrorKind, Kernel, Launch, Pinned, Pod, Result, Stream, View};
+use symgpu_hal::{Argument, Device, Error, ErrorKind, Kernel, Launch, Pod, Result, Stream, View, Zeroable};
 
 use super::{FILE, THREADS};
 use crate::library;
 
-/// Bounds the pinned table, at 32 bytes for each.
+/// Bounds the pinned table, at 24 bytes for each.
 const MOST_COPIES: usize = 1 << 24;
 /// A block gets at most this many bytes, unless that would make more than `ENOUGH_BLOCKS`.
-const BLOCK_BYTES: usize = 32 << 10;
-const ENOUGH_BLOCKS: usize = 4096;
+const BLOCK_BYTES: u64 = 32 << 10;
+const ENOUGH_BLOCKS: u64 = 4096;
 
 /// One copy of [`Copies::copy_ranges`](super::Copies::copy_ranges), in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,92 +27,158 @@ impl CopyRange {
     }
 }
 
-/// A destination and a source of one size.
-pub(super) type Pair<'a> = [View<'a, u8>; 2];
+/// A destination's address, a source's, and a size in bytes.
+type Row = [u64; 3];
+
+/// Copies that have passed their checks.
+#[derive(Default)]
+pub(super) struct Batch<'a> {
+    rows: Vec<Row>,
+    memory: Vec<View<'a, u8>>,
+}
 
 pub(super) fn kernel(device: &Device) -> Result<Kernel> {
     library::kernel(device, FILE, "many")
 }
 
-pub(super) fn pair<'a, T: Pod>(index: usize, to: View<'a, T>, from: View<'a, T>) -> Result<Pair<'a>> {
-    if index >= MOST_COPIES {
-        let cause = format!("there are more than {MOST_COPIES} copies; split them over several calls");
-        return Err(Error::new(ErrorKind::LimitExceeded, cause));
-    }
-    if to.len() != from.len() {
-        return Err(Error::invalid(format!(
-            "the lengths of copy {index} differ: the destination has {} elements and the source {}",
-            to.len(),
-            from.len()
-        )));
-    }
-    if to.overlaps(&from) {
-        return Err(Error::invalid(format!(
-            "the two ends of copy {index} overlap; copy through another buffer"
-        )));
-    }
-    Ok([to.as_bytes(), from.as_bytes()])
-}
-
-pub(super) fn pairs_of<'a, T: Pod>(
-    to: View<'a, T>,
-    from: View<'a, T>,
-    ranges: &[CopyRange],
-) -> Result<Vec<Pair<'a>>> {
-    if to.overlaps(&from) {
-        return Err(Error::invalid("the source and the destination overlap; copy through another buffer"));
-    }
-    let pairs = ranges.iter().enumerate().map(|(index, range)| {
-        let part = |end: &str, view: View<'a, T>, start: usize| {
-            view.slice(start..).and_then(|rest| rest.slice(..range.len)).map_err(|_| {
-                Error::invalid(format!(
-                    "copy {index} is out of range: it takes {} elements from {start} on, and the {end} has {}",
-                    range.len,
-                    view.len()
-                ))
-            })
-        };
-        pair(index, part("destination", to, range.to)?, part("source", from, range.from)?)
-    });
-    let pairs = pairs.collect::<Result<Vec<_>>>()?;
-    let mut targets: Vec<_> = ranges.iter().filter(|it| it.len > 0).map(|it| (it.to, it.len)).collect();
-    targets.sort_unstable();
-    match targets.array_windows().find(|[(start, len), (next, _)]| start + len > *next) {
-        None => Ok(pairs),
-        Some([_, (shared, _)]) => Err(Error::invalid(format!(
-            "two copies overlap at element {shared} of the destination; give each a range of its own"
-        ))),
-    }
-}
-
-/// The kernel's table, which keeps all the memory that it points to.
-struct Table<'a> {
-    rows: Pinned<[u64; 4]>,
-    pairs: &'a [Pair<'a>],
-}
-
-impl Argument for Table<'_> {
-    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        for &[to, from] in self.pairs {
-            arguments.usage().touch(to).touch(from);
-        }
-        self.rows.append_to(arguments)
-    }
-}
-
-pub(super) fn launch(stream: &Stream, pairs: &[Pair<'_>]) -> Result<()> {
-    let total = pairs.iter().fold(0usize, |total, [to, _]| total.saturating_add(to.len()));
-    if total == 0 {
+fn require_few_enough(copies: usize) -> Result<()> {
+    if copies <= MOST_COPIES {
         return Ok(());
     }
-    let share = (total / ENOUGH_BLOCKS).next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
-    let mut rows = Vec::with_capacity(pairs.len());
-    for [to, from] in pairs {
-        let parts = to.chunks(share).zip(from.chunks(share));
-        rows.extend(parts.map(|(to, from)| [to.address(), from.address(), to.len() as u64, 0]));
+    let cause = format!("there are more than {MOST_COPIES} copies; split them over several calls");
+    Err(Error::new(ErrorKind::LimitExceeded, cause))
+}
+
+impl<'a> Batch<'a> {
+    pub fn of_pairs<T: Pod>(pairs: impl Iterator<Item = (View<'a, T>, View<'a, T>)>) -> Result<Self> {
+        let mut batch = Self::default();
+        for (index, (to, from)) in pairs.enumerate() {
+            require_few_enough(index + 1)?;
+            if to.len() != from.len() {
+                return Err(Error::invalid(format!(
+                    "the lengths of copy {index} differ: the destination has {} elements and the source {}",
+                    to.len(),
+                    from.len()
+                )));
+            }
+            if to.overlaps(&from) {
+                let cause = format!("the two ends of copy {index} overlap; copy through another buffer");
+                return Err(Error::invalid(cause));
+            }
+            batch.rows.push([to.address(), from.address(), to.size_in_bytes() as u64]);
+            batch.memory.extend([to.as_bytes(), from.as_bytes()]);
+        }
+        Ok(batch)
     }
-    let (kernel, table) =
-        (kernel(stream.device())?, Table { rows: stream.device().pinned_from(&rows)?, pairs });
-    // SAFETY: each row lies within a pair, whose destination the caller may write.
-    unsafe { stream.launch(&kernel, Launch::new(rows.len() as u32, THREADS), &[&table]) }
+
+    pub fn of_ranges<T: Pod>(to: View<'a, T>, from: View<'a, T>, ranges: &[CopyRange]) -> Result<Self> {
+        require_few_enough(ranges.len())?;
+        if to.overlaps(&from) {
+            return Err(Error::invalid(
+                "the source and the destination overlap; copy through another buffer",
+            ));
+        }
+        let mut rows = Vec::with_capacity(ranges.len());
+        let bytes = |elements: usize| (elements * size_of::<T>()) as u64;
+        for (index, &CopyRange { to: target, from: source, len }) in ranges.iter().enumerate() {
+            for (end, start, has) in [("destination", target, to.len()), ("source", source, from.len())] {
+                if start > has || len > has - start {
+                    return Err(Error::invalid(format!(
+                        "copy {index} is out of range: it takes {len} elements from {start} on, and the {end} has {has}"
+                    )));
+                }
+            }
+            if bytes(len) > 0 {
+                rows.push([to.address() + bytes(target), from.address() + bytes(source), bytes(len)]);
+            }
+        }
+        rows.sort_unstable_by_key(|&[to, ..]| to);
+        if let Some([_, [shared, ..]]) =
+            rows.array_windows().find(|[[start, _, len], [next, ..]]| start + len > *next)
+        {
+            let shared = (shared - to.address()) / bytes(1);
+            return Err(Error::invalid(format!(
+                "two copies overlap at element {shared} of the destination; give each a range of its own"
+            )));
+        }
+        Ok(Self { rows, memory: vec![to.as_bytes(), from.as_bytes()] })
+    }
+
+    pub fn launch(mut self, stream: &Stream) -> Result<()> {
+        self.share_out();
+        let Some(&first) = self.rows.first() else { return Ok(()) };
+        let bounds = |(low, high): (Row, Row), row: &Row| {
+            (std::array::from_fn(|at| low[at].min(row[at])), std::array::from_fn(|at| high[at].max(row[at])))
+        };
+        let ([to, from, _], high) = self.rows.iter().fold((first, first), bounds);
+        let is_near = (high[0] - to) | (high[1] - from) | high[2] <= u32::MAX.into();
+        let offsets = self.rows.iter().map(|row| [row[0] - to, row[1] - from, row[2]].map(|it| it as u32));
+        // A launch costs more the more bytes it carries, and reading a table across the bus costs more still.
+        match self.rows.len() {
+            ..=32 if is_near => self.queue(stream, "few_32", &Offsets::<32>::new([to, from], offsets)),
+            ..=320 if is_near => self.queue(stream, "few_320", &Offsets::<320>::new([to, from], offsets)),
+            _ => self.queue(stream, "many", &stream.device().pinned_from(&self.rows)?),
+        }
+    }
+
+    /// Makes each row the work of one block.
+    fn share_out(&mut self) {
+        let total = self.rows.iter().fold(0u64, |total, &[.., bytes]| total.saturating_add(bytes));
+        let share = (total / ENOUGH_BLOCKS).next_multiple_of(BLOCK_BYTES).max(BLOCK_BYTES);
+        let mut rests = Vec::new();
+        self.rows.retain_mut(|[to, from, bytes]| {
+            while *bytes > share {
+                rests.push([*to, *from, share]);
+                (*to, *from, *bytes) = (*to + share, *from + share, *bytes - share);
+            }
+            *bytes > 0
+        });
+        self.rows.append(&mut rests);
+    }
+
+    fn queue(&self, stream: &Stream, kernel: &str, table: &dyn Argument) -> Result<()> {
+        let (kernel, launch) =
+            (library::kernel(stream.device(), FILE, kernel)?, Launch::new(self.rows.len() as u32, THREADS));
+        // SAFETY: each row lies within the batch's memory, and the caller may write the destinations.
+        unsafe { stream.launch(&kernel, launch, &[table, self]) }
+    }
+}
+
+/// It is no parameter, and only keeps the memory that the table points to.
+impl Argument for Batch<'_> {
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        for &memory in &self.memory {
+            arguments.usage().touch(memory);
+        }
+        Ok(())
+    }
+}
+
+/// `Offsets` in `copies.cu`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Offsets<const ROWS: usize> {
+    starts: [u64; 2],
+    rows: [[u32; 3]; ROWS],
+}
+
+// SAFETY: it holds only integers, and `new` makes sure that it has no padding.
+unsafe impl<const ROWS: usize> Zeroable for Offsets<ROWS> {}
+// SAFETY: as above.
+unsafe impl<const ROWS: usize> Pod for Offsets<ROWS> {}
+
+impl<const ROWS: usize> Offsets<ROWS> {
+    fn new(starts: [u64; 2], rows: impl Iterator<Item = [u32; 3]>) -> Self {
+        const { assert!(ROWS.is_multiple_of(2)) };
+        let mut table = Self { starts, rows: [[0; 3]; ROWS] };
+        table.rows.iter_mut().zip(rows).for_each(|(slot, row)| *slot = row);
+        table
+    }
+}
+
+impl<const ROWS: usize> Argument for Offsets<ROWS> {
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.value(*self);
+        Ok(())
+    }
 }

@@ -6,6 +6,7 @@ mod batch;
 mod plan;
 mod strided;
 
+use batch::Batch;
 pub use batch::CopyRange;
 pub use strided::StridedCopy;
 use symgpu_hal::extend::Preload;
@@ -63,11 +64,7 @@ impl Copies for Stream {
         pairs: impl IntoIterator<Item = (ViewMut<'a, T>, View<'a, T>)>,
     ) -> Result<()> {
         self.platform().call("Stream::copy_many", || {
-            let pairs = pairs
-                .into_iter()
-                .enumerate()
-                .map(|(index, (to, from))| batch::pair(index, to.into_view(), from));
-            batch::launch(self, &pairs.collect::<Result<Vec<_>>>()?)
+            Batch::of_pairs(pairs.into_iter().map(|(to, from)| (to.into_view(), from)))?.launch(self)
         })
     }
 
@@ -79,7 +76,7 @@ impl Copies for Stream {
         ranges: &[CopyRange],
     ) -> Result<()> {
         self.platform().call("Stream::copy_ranges", || {
-            batch::launch(self, &batch::pairs_of(to.view_mut().into_view(), from.view(), ranges)?)
+            Batch::of_ranges(to.view_mut().into_view(), from.view(), ranges)?.launch(self)
         })
     }
 }

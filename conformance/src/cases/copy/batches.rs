@@ -4,16 +4,18 @@ use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        on_device!(4, ranges_of_any_size_and_alignment_are_copied),
+        Case::on_device(4, "a_few_ranges_are_copied", |cx| ranges_are_copied(cx, 20)),
+        Case::on_device(4, "dozens_of_ranges_are_copied", |cx| ranges_are_copied(cx, cx.scale(40, 300))),
+        Case::on_device(4, "hundreds_of_ranges_are_copied", |cx| ranges_are_copied(cx, cx.scale(340, 3000))),
         on_device!(4, a_graph_keeps_a_batch_s_buffers_and_table),
         on_device!(5, a_bad_copy_refuses_its_whole_batch),
     ]
 }
 
-fn ranges_of_any_size_and_alignment_are_copied(cx: &Context) -> Verdict {
+fn ranges_are_copied(cx: &Context, count: usize) -> Verdict {
     let (stream, mut rng, source) = (cx.stream()?, cx.rng(0), cx.random::<u8>(1 << 17));
     let (mut places, mut end) = (Vec::new(), 0);
-    for len in (0..cx.scale(30, 3000)).map(|_| rng.usize(..70)).chain([0, 4096, 5001]).collect::<Vec<_>>() {
+    for len in (0..count).map(|_| rng.usize(..70)).chain([0, 4096, 5001]).collect::<Vec<_>>() {
         places.push((end, rng.usize(..source.len() - len), len));
         end += len + rng.usize(..3);
     }
