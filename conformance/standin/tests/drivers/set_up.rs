@@ -20,19 +20,10 @@ const UNKNOWN: i32 = 999;
 /// A call that gives something back and fails has leaked it, whatever the backend does.
 const GIVES_BACK: [&str; 8] =
     ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close"];
-/// Questions, and what surrounds other calls, come by the hundred from a few places. The first two and the last
-/// of each stand for the rest.
-const REPEATED: [&str; 9] = [
-    "Attribute",
-    "ParamInfo",
-    "GetFunction",
-    "Granularity",
-    "Current",
-    "GetDevice",
-    "SetDevice",
-    "CaptureMode",
-    "Event",
-];
+/// These come by the hundred from a few places, so the first two and the last stand for the rest.
+const REPEATED: [&str; 5] = ["Attribute", "ParamInfo", "GetFunction", "Granularity", "Event"];
+/// These surround every other call, and the last of them one that gives something back.
+const SURROUNDS: [&str; 4] = ["Current", "hipGetDevice", "hipSetDevice", "CaptureMode"];
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Task {
@@ -123,11 +114,13 @@ fn sweep(driver: Driver, processes: &[&[usize]], expected: &[&str]) {
     let (mut struck, mut problems) = (BTreeMap::<String, usize>::new(), Vec::new());
     for victim in 0..processes.len() {
         for (call, count) in run(driver, processes, victim, ("", 0)).unwrap().calls {
-            if GIVES_BACK.iter().any(|word| call.contains(word)) {
-                continue;
-            }
-            let is_repeated = REPEATED.iter().any(|word| call.contains(word));
-            for nth in (1..=count).filter(|&nth| !is_repeated || nth <= 2 || nth == count) {
+            let is_among = |words: &[&str]| words.iter().any(|word| call.contains(word));
+            let is_chosen = |&nth: &u64| match nth {
+                _ if is_among(&GIVES_BACK) => false,
+                3.. => !is_among(&SURROUNDS) && (nth == count || !is_among(&REPEATED)),
+                _ => true,
+            };
+            for nth in (1..=count).filter(is_chosen) {
                 match run(driver, processes, victim, (&call, nth)) {
                     Ok(report) => {
                         *struck.entry(call.clone()).or_default() += usize::from(report.fault_struck)
