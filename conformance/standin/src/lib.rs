@@ -13,6 +13,7 @@
 
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
+mod blas;
 mod compiler;
 mod control;
 mod cuda;

@@ -14,7 +14,8 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(7, awaiting_shows_the_work_s_results),
         on_device!(7, each_future_wakes_its_latest_waker),
         on_device!(7, a_future_has_a_deadline).expects_timeouts(),
-        on_device!(8, dropping_or_forgetting_a_future_is_harmless).unchecked(),
+        // The forgotten future keeps its event for good, which a later case in the process would be blamed for.
+        on_device!(8, dropping_or_forgetting_a_future_is_harmless).destructive(),
     ]
 }
 

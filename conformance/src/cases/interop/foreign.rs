@@ -68,6 +68,9 @@ impl Library {
         unsafe {
             self.platform.backend().begin_capture(self.stream)?;
             let (outcome, graph) = (body(), self.platform.backend().end_capture(self.stream));
+            if let (Err(_), Ok(graph)) = (&outcome, &graph) {
+                self.platform.backend().destroy_graph(*graph)?;
+            }
             outcome.and(graph.map_err(Stop::from))
         }
     }

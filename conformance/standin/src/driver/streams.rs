@@ -46,7 +46,7 @@ impl Call {
     }
 
     /// A stream of the current device, which gets one piece of work.
-    pub(super) fn enqueue(self, handle: Handle, work: impl FnOnce(RawStream) -> Reply) -> Reply {
+    pub fn enqueue(self, handle: Handle, work: impl FnOnce(RawStream) -> Reply) -> Reply {
         let stream = self.stream(handle)?;
         self.require_current(stream.device)?;
         work(stream)?;

@@ -44,16 +44,14 @@ impl Driver {
     /// What a process needs for [`load`](Self::load) to find the stand-in.
     pub fn environment(self) -> Vec<(String, OsString)> {
         let (Self::Cuda(version) | Self::Hip(version)) = self;
-        let libraries = ["CUDA", "NVRTC", "HIP", "HIPRTC", "COMGR"];
+        let libraries = ["CUDA", "NVRTC", "HIP", "HIPRTC", "COMGR", "CUBLASLT", "HIPBLASLT"];
         let libraries = libraries.map(|name| (format!("SYMGPU_{name}_LIBRARY"), library_path().into()));
         let settings = [
             ("SYMGPU_STANDIN_VERSION", version.to_string()),
             ("CUDA_DEVICE_MAX_CONNECTIONS", "32".into()),
             ("GPU_MAX_HW_QUEUES", "32".into()),
-            // Nothing that the stand-in compiles may stay on disk, and a real BLAS must not run on it.
+            // Nothing that the stand-in compiles may stay on disk.
             ("SYMGPU_CACHE_DIR", "/dev/null".into()),
-            ("SYMGPU_CUBLASLT_LIBRARY", "/dev/null".into()),
-            ("SYMGPU_HIPBLASLT_LIBRARY", "/dev/null".into()),
         ];
         libraries.into_iter().chain(settings.map(|(name, value)| (name.into(), value.into()))).collect()
     }
