@@ -128,11 +128,18 @@ impl Task {
         }
     }
 
-    /// Whether the operating system has the thread asleep, rather than computing or waiting for a core.
-    fn is_asleep(&self) -> bool {
-        let Some(thread) = self.thread else { return false };
-        let status = std::fs::read_to_string(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero()));
-        status.map_or(true, |status| status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('S')))
+    /// Whether the operating system has the thread asleep, and the processor time that it has had.
+    fn inspect(&self) -> (bool, Duration) {
+        let Some(thread) = self.thread else { return (false, Duration::ZERO) };
+        let Ok(status) = std::fs::read_to_string(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero()))
+        else {
+            return (true, Duration::ZERO);
+        };
+        // The fields after the thread's name begin with its state. The two times are in hundredths of a second.
+        let fields = status.rsplit_once(") ").map_or("", |(_, fields)| fields);
+        let ticks: u64 =
+            fields.split(' ').skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum();
+        (fields.starts_with('S'), Duration::from_millis(10 * ticks))
     }
 }
 
@@ -246,23 +253,24 @@ impl Machine {
     pub fn supervise(&self) {
         let mut state = self.state.lock();
         let (mut limit, mut seen) = (self.settings.blocked_limit, (0, 0));
-        let (mut silent_since, mut asleep_since) = (Instant::now(), Instant::now());
+        // Neither measure counts waiting for a core, so a loaded machine raises no false alarm.
+        let (mut slept, mut computed_before) = (Duration::ZERO, None);
         while !state.tasks.over {
             self.attention.wait_for(&mut state, SUPERVISOR_TICK);
             let life = (state.tasks.activity, state.world.progress);
             let running = |index: &&usize| matches!(state.tasks[**index].phase, Phase::Running);
             let running: Vec<usize> = state.tasks.live.iter().filter(running).copied().collect();
             if std::mem::replace(&mut seen, life) != life || running.is_empty() || state.tasks.over {
-                (silent_since, asleep_since) = (Instant::now(), Instant::now());
+                (slept, computed_before) = (Duration::ZERO, None);
                 continue;
             }
-            if !running.iter().all(|index| state.tasks[*index].is_asleep()) {
-                asleep_since = Instant::now();
-            }
-            if asleep_since.elapsed() >= limit
-                || silent_since.elapsed() >= limit.saturating_mul(COMPUTING_ALLOWANCE)
-            {
-                state.leave_outside(&running, silent_since.elapsed());
+            let (asleep, times): (Vec<bool>, Vec<Duration>) =
+                running.iter().map(|index| state.tasks[*index].inspect()).unzip();
+            slept += SUPERVISOR_TICK * u32::from(!asleep.contains(&false));
+            let total: Duration = times.iter().sum();
+            let computed = total.saturating_sub(*computed_before.get_or_insert(total));
+            if slept >= limit || computed >= limit.saturating_mul(COMPUTING_ALLOWANCE) {
+                state.leave_outside(&running, slept + computed);
                 limit = limit.min(WIND_DOWN);
                 self.schedule(&mut state, None);
             }

@@ -1,7 +1,7 @@
 //! Seeds, replay and simulated time.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
@@ -147,7 +147,7 @@ fn a_rank_may_use_threads_of_its_own() -> Result<()> {
 #[test]
 fn a_rank_at_its_own_barrier_is_reported() -> Result<()> {
     let barrier = Arc::new(Barrier::new(3));
-    let mock = Mock::new().ranks(3).blocked_limit(Duration::from_millis(100));
+    let mock = Mock::new().ranks(3).blocked_limit(Duration::from_millis(500));
     let report = mock.find(1, move |_| Ok(_ = barrier.wait()))?.unwrap();
     assert!(
         matches!(&report.findings[..], [Finding::BlockedOutside(waiter)] if waiter.culprit.rank.is_some())
@@ -167,15 +167,19 @@ fn a_rank_that_never_comes_back_is_left_behind() {
 
 #[test]
 fn a_rank_may_compute_for_longer_but_not_spin_for_good() -> Result<()> {
-    let spin = |time| {
-        move |_: &Platform| {
-            let start = std::time::Instant::now();
-            while start.elapsed() < Duration::from_millis(time) {}
-            Ok(())
+    Mock::new().blocked_limit(Duration::from_millis(200)).run_platform(|_| {
+        let start = std::time::Instant::now();
+        while start.elapsed() < Duration::from_millis(400) {}
+        Ok(())
+    })?;
+    static RELEASED: AtomicBool = AtomicBool::new(false);
+    let found = finding(Mock::new().blocked_limit(Duration::from_millis(30)), |_| {
+        while !RELEASED.load(Ordering::Relaxed) {
+            std::hint::spin_loop();
         }
-    };
-    Mock::new().blocked_limit(Duration::from_millis(300)).run_platform(spin(400))?;
-    let found = finding(Mock::new().blocked_limit(Duration::from_millis(10)), spin(1500));
+        Ok(())
+    });
+    RELEASED.store(true, Ordering::Relaxed);
     assert!(matches!(found, Finding::BlockedOutside(_)));
     Ok(())
 }
