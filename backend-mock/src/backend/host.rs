@@ -43,7 +43,8 @@ impl Host for MockBackend {
     }
 
     fn takes_turns(&self) -> bool {
-        self.machine.simulated
+        // A killed rank is out of the game, so its teams fail as it unwinds, and not after a panic's grace.
+        self.machine.simulated && !Caller::of(self.machine.id).killed
     }
 }
 
@@ -108,6 +109,7 @@ impl MockBackend {
                 state.streams.discard_rank(&mut state.world, rank);
                 drop(locked);
                 self.leave();
+                Caller::update(|caller| caller.killed = true);
                 resume_unwind(Box::new(Killed));
             }
             Some(Effect::Delay(time)) => {

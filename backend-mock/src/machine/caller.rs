@@ -22,6 +22,8 @@ pub(crate) struct Caller {
     pub polling: bool,
     /// Whether a stand-in runs, under the machine's lock.
     pub standing_in: bool,
+    /// Whether an injected fault is unwinding it.
+    pub killed: bool,
     /// See [`Inspector::aside`](symgpu_hal::raw::Inspector::aside).
     pub aside: Option<usize>,
 }
@@ -52,6 +54,7 @@ impl Caller {
         logged: None,
         polling: false,
         standing_in: false,
+        killed: false,
         aside: None,
     };
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use symgpu_hal::{ErrorKind, Result, Team};
+use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::{Call, Fault, Mock, MockBackend};
 
 use crate::support::*;
@@ -47,6 +48,20 @@ fn a_killed_rank_is_missed_by_the_others() -> Result<()> {
     let mock = Mock::new().ranks(3).inject(Fault::kill(1).at(Call::Api("Team::host_barrier")).nth(2));
     let errors = mock.run(|team| team.host_barrier().map(|()| team.host_barrier().unwrap_err()))?;
     assert_eq!(errors.iter().map(|error| error.rank()).collect::<Vec<_>>(), [Some(1); 2]);
+    Ok(())
+}
+
+#[test]
+fn a_collective_that_waits_for_a_killed_rank_fails() -> Result<()> {
+    let mock = Mock::new().ranks(3).inject(Fault::kill(1).at(Call::Api("Stream::zeros")));
+    let errors = mock.run(|team| {
+        let (stream, communicator) = (team.device().stream()?, Communicator::new(&team)?);
+        team.platform().sleep(Duration::from_millis(if team.rank() == 1 { 50 } else { 0 }));
+        let mut values = stream.zeros::<f32>(8)?;
+        communicator.all_reduce_in_place(&stream, &mut values, Reduce::Sum)?;
+        Ok(stream.synchronize().unwrap_err().rank())
+    })?;
+    assert_eq!(errors, [Some(1); 2]);
     Ok(())
 }
 
