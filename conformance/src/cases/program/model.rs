@@ -23,7 +23,11 @@ impl Model {
     }
 
     pub fn apply(&mut self, work: &Work) {
-        let results: Vec<_> = (0..self.ranks).map(|rank| self.result(work, rank)).collect();
+        let results = match work.operation {
+            // Summing once keeps the model from taking most of a soak's time.
+            Operation::Collective(Exchange::AllReduce(_)) => vec![self.result(work, 0); self.ranks],
+            _ => (0..self.ranks).map(|rank| self.result(work, rank)).collect(),
+        };
         for (elements, result) in self.buffers[work.to.buffer].iter_mut().zip(results) {
             elements[work.to.range.clone()].copy_from_slice(&result);
         }
