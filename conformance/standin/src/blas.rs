@@ -162,8 +162,8 @@ impl Call {
         );
         let field = 0..bytes.len();
         let arguments = RawArguments { bytes: &bytes, fields: slice::from_ref(&field) };
-        // SAFETY: the mock checks every access of the kernel.
         self.enqueue(stream, |stream| {
+            // SAFETY: the mock checks every access of the kernel.
             Ok(unsafe { MOCK.launch(stream, kernel(stream.device)?, &launch, arguments) }?)
         })
     }
