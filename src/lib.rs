@@ -10,6 +10,7 @@
 //! | `mock` | the simulated machine and its checker | on |
 //! | `cuda` | NVIDIA GPUs | off |
 //! | `rocm` | AMD GPUs | off |
+//! | `mpi` | teams from MPI communicators; it needs MPI and libclang to build | off |
 
 mod backend;
 mod code;
@@ -22,6 +23,8 @@ pub use symgpu_hal::*;
 pub use symgpu_kernels::*;
 #[cfg(feature = "mock")]
 pub use symgpu_mock::{self as mock, Mock};
+#[cfg(feature = "mpi")]
+pub use symgpu_mpi as mpi;
 #[cfg(feature = "rocm")]
 pub use symgpu_rocm as rocm;
 

@@ -38,6 +38,15 @@ impl Context {
         }
     }
 
+    /// For a rank that has its device already.
+    pub fn on(self, device: &Device) -> Self {
+        let first = device.ordinal() + self.ordinals.len() - self.rank % self.ordinals.len();
+        Self {
+            ordinals: (0..self.ordinals.len()).map(|at| (first + at) % self.ordinals.len()).collect(),
+            ..self
+        }
+    }
+
     pub fn platform(&self) -> &Platform {
         &self.platform
     }

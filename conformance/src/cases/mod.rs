@@ -11,6 +11,7 @@ mod graph;
 mod heap;
 mod interop;
 mod kernel;
+mod machines;
 mod matmul;
 mod memory;
 mod multicast;
@@ -40,6 +41,7 @@ pub fn cases() -> Vec<Case> {
         ("collective", collective::cases()),
         ("multicast", multicast::cases()),
         ("dma", dma::cases()),
+        ("machines", machines::cases()),
         ("failure", failure::cases()),
         ("program", program::cases()),
     ];

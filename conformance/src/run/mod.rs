@@ -5,6 +5,7 @@
 
 mod crew;
 mod execute;
+mod guest;
 mod worker;
 
 use std::time::Duration;

@@ -129,7 +129,9 @@ impl DmaQueues {
     /// As [`new`](Self::new), with options.
     #[track_caller]
     pub fn with_options(team: &Team, options: DmaOptions) -> Result<Self> {
-        team.collective("DmaQueues::new", |call| call.agree(Self::build(team, &options)))
+        team.collective("DmaQueues::new", |call| {
+            call.agree(team.require_one_machine().and_then(|()| Self::build(team, &options)))
+        })
     }
 
     fn build(team: &Team, options: &DmaOptions) -> Result<Self> {

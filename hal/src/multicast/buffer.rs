@@ -93,6 +93,7 @@ impl<T: Pod> MulticastBuffer<T> {
     #[track_caller]
     pub fn new(team: &Team, len: usize, options: MulticastOptions) -> Result<Self> {
         team.collective("Team::alloc_multicast", |call| {
+            team.require_one_machine()?;
             let request = format!("{len} of {} ({:?})", std::any::type_name::<T>(), options.0);
             let requests = call.gather(bytes_of::<T>(len).map(|_| request))?;
             require_equal("the request", requests.iter(), "ask for the same length, type and options")?;

@@ -16,6 +16,7 @@ use super::control::{PAGE_WORDS, Standing, load_bytes, store_bytes};
 use super::health::{Health, left};
 use super::member::Roster;
 use super::mesh::Mesh;
+use super::span::Span;
 use crate::lifetime::Fate;
 use crate::raw::Exported;
 use crate::{Error, ErrorKind, Result};
@@ -28,6 +29,8 @@ const BODY: usize = NAME.end;
 const BODY_BYTES: usize = 8 * (PAGE_WORDS - BODY);
 /// Set in the length when the message is an error.
 const REFUSED: u64 = 1 << 63;
+
+const SAME_CALLS: &str = "make the same collective calls on all ranks, in the same order";
 
 /// One rank's end of the board.
 pub(super) struct Board {
@@ -42,6 +45,10 @@ pub(super) struct Board {
 pub(crate) struct Call<'a> {
     board: &'a Board,
     name: &'static str,
+    /// Set where the other machines take part.
+    span: Option<&'a Span>,
+    /// Whether this value began the call, and so ends it.
+    is_first: bool,
 }
 
 /// Each rank's message.
@@ -73,19 +80,21 @@ impl Board {
         Self { health, roster, mesh, rounds: AtomicU64::new(0), in_call: AtomicBool::new(false) }
     }
 
-    pub fn begin(&self, name: &'static str) -> Result<Call<'_>> {
+    pub fn begin<'a>(&'a self, name: &'static str, span: Option<&'a Span>) -> Result<Call<'a>> {
         self.health.check()?;
         if self.in_call.swap(true, Ordering::Acquire) {
             let cause = "this rank is inside another collective call of the team; make them one at a time";
             return Err(Error::new(ErrorKind::InvalidState, cause));
         }
-        Ok(Call { board: self, name })
+        Ok(Call { board: self, name, span, is_first: true })
     }
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        self.board.in_call.store(false, Ordering::Release);
+        if self.is_first {
+            self.board.in_call.store(false, Ordering::Release);
+        }
     }
 }
 
@@ -94,7 +103,17 @@ impl Call<'_> {
         &self.board.roster
     }
 
-    /// How many rounds the team has had, which is the same on all ranks.
+    /// The same call, for steps that only this machine's ranks take.
+    pub(super) fn on_node(&self) -> Self {
+        Self { span: None, is_first: false, ..*self }
+    }
+
+    /// Makes the outcome of steps [on the node](Self::on_node) that of all machines.
+    pub(super) fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
+        if self.span.is_some() { self.agree(outcome) } else { outcome }
+    }
+
+    /// How many rounds the team has had, which is the same on all ranks of a machine.
     pub(super) fn rounds(&self) -> u64 {
         self.board.rounds.load(Ordering::Relaxed)
     }
@@ -113,6 +132,9 @@ impl Call<'_> {
 
     /// As [`gather`](Self::gather), for messages of any lengths.
     pub fn gather_bytes(&self, outcome: Result<&[u8]>) -> Result<Messages> {
+        if let Some(span) = self.span {
+            return self.gather_across(span, outcome);
+        }
         let refusal;
         let (message, flag) = match outcome {
             Ok(message) => (message, 0),
@@ -129,8 +151,44 @@ impl Call<'_> {
         let messages = self.read(round, &lengths, message)?;
         match refuser {
             None => Ok(messages),
-            Some(rank) => Err(blame(rank, &decode((rank, messages.of(rank)))?)),
+            Some(rank) => Err(blame(self.board.health.name(rank), &decode((rank, messages.of(rank)))?)),
         }
+    }
+
+    /// Each machine gathers, their first ranks swap what they have, and each machine hands the whole out.
+    fn gather_across(&self, span: &Span, outcome: Result<&[u8]>) -> Result<Messages> {
+        let (health, node) = (&self.board.health, self.on_node());
+        // The names are compared at the end, so that a machine whose ranks differ still serves the others.
+        let node = Self { name: "a collective call", ..node };
+        let label = encode(&(self.name, outcome.as_ref().err()))?;
+        let here = node.gather_bytes(Ok(&frame([&label[..], outcome.unwrap_or_default()])))?;
+        let all = match health.rank {
+            0 => frame(
+                span.swap(health, &frame(here.iter()))
+                    .map_err(|error| health.fail(error))?
+                    .iter()
+                    .map(Vec::as_slice),
+            ),
+            _ => Vec::new(),
+        };
+        let all = node.gather_bytes(Ok(&all))?;
+        let mut parts = vec![None; span.members.len()];
+        for (ranks, machine) in span.machines.iter().zip(unframe(all.of(0))) {
+            for (&rank, mut part) in ranks.iter().zip(unframe(machine).map(unframe)) {
+                parts[rank] = part.next().zip(part.next());
+            }
+        }
+        let (mut messages, mut labels) = (Messages { bytes: Vec::new(), ends: Vec::new() }, Vec::new());
+        for (rank, part) in parts.into_iter().enumerate() {
+            let (label, message) = part.ok_or_else(|| unreadable(rank))?;
+            labels.push(decode::<(String, Option<Error>)>((rank, label))?);
+            messages.bytes.extend_from_slice(message);
+            messages.ends.push(messages.bytes.len());
+        }
+        require_equal("the call", labels.iter().map(|label| &label.0), SAME_CALLS)?;
+        let refusal =
+            labels.iter().enumerate().find_map(|(rank, label)| Some(blame(rank, label.1.as_ref()?)));
+        refusal.map_or(Ok(messages), Err)
     }
 
     /// Reads the bodies of `round`, and of as many more rounds as the longest message needs.
@@ -193,7 +251,7 @@ impl Call<'_> {
                     return if standing == Standing::Present {
                         Ok(None)
                     } else {
-                        Err(left(health.rank, next))
+                        Err(left(health.name(health.rank), health.name(next)))
                     };
                 }
                 next += 1;
@@ -201,7 +259,7 @@ impl Call<'_> {
             Ok(Some(()))
         });
         waited.map_err(|error| {
-            let culprit = error.rank().unwrap_or(next);
+            let culprit = error.rank().unwrap_or(health.name(next));
             health.fail(error.with_rank(culprit))
         })?;
         control.platform.inspect(|inspector| inspector.acquire(key));
@@ -220,7 +278,7 @@ impl Call<'_> {
             load_bytes(words(rank), usize::MAX, &mut name);
             String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned()
         });
-        require_equal("the call", names, "make the same collective calls on all ranks, in the same order")
+        require_equal("the call", names, SAME_CALLS)
     }
 
     /// Hands each rank's object, if it has one, to all. `export` runs only if the team has other processes.
@@ -278,8 +336,27 @@ impl Absent<'_> {
 impl fmt::Display for Absent<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let absent = (0..self.health.control.size).filter(|&rank| !self.has_posted(rank));
-        write!(f, "{} to call {}", name_ranks(absent), self.name)
+        write!(f, "{} to call {}", name_ranks(absent.map(|rank| self.health.name(rank))), self.name)
     }
+}
+
+/// Joins messages, each after its length.
+fn frame<'a>(messages: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+    let mut framed = Vec::new();
+    for message in messages {
+        framed.extend_from_slice(&(message.len() as u64).to_le_bytes());
+        framed.extend_from_slice(message);
+    }
+    framed
+}
+
+fn unframe(mut framed: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (length, rest) = framed.split_first_chunk()?;
+        let message;
+        (message, framed) = rest.split_at_checked(u64::from_le_bytes(*length) as usize)?;
+        Some(message)
+    })
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

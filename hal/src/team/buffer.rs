@@ -120,7 +120,7 @@ impl<T: Pod> std::fmt::Debug for Symmetric<'_, T> {
 }
 
 /// The segment that holds `view`, if it is symmetric.
-#[allow(dead_code)]
+
 pub(crate) fn segment_of<'a, T: Pod>(view: View<'a, T>) -> Option<&'a Arc<Segment>> {
     view.allocation().owner::<Block>().map(|block| &block.segment)
 }
@@ -151,7 +151,7 @@ impl Team {
     /// Where this rank's streams and kernels see `peer`'s copy of `view`. Only touching `view` keeps it valid.
     #[inline]
     pub fn peer_address<T: Pod>(&self, view: View<'_, T>, peer: usize) -> Result<Address> {
-        self.require_rank(peer)?;
+        let peer = self.node_rank(peer)?;
         let segment = &self.own_block(view)?.segment;
         Ok(view.address().wrapping_sub(segment.local()).wrapping_add(segment.address_on(peer)))
     }

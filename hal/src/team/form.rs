@@ -57,12 +57,14 @@ pub(super) struct Lineage {
     pub queue: Option<Arc<Reservation>>,
     /// The team that the others came from, and each rank's number in it.
     pub origin: Option<(TeamId, Vec<usize>)>,
+    /// For one machine's part of a larger team: each rank's number in that.
+    pub names: Option<Vec<usize>>,
 }
 
 impl Lineage {
     /// For a team that the calling thread joins.
     pub fn new() -> Self {
-        Self { thread: std::thread::current().id(), family: None, queue: None, origin: None }
+        Self { thread: std::thread::current().id(), family: None, queue: None, origin: None, names: None }
     }
 }
 
@@ -88,7 +90,7 @@ struct Header {
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     member: Member,
-    backend: String,
+
     granularity: usize,
     checked: bool,
     inspected: bool,
@@ -109,18 +111,14 @@ impl Founder<'_> {
         };
         let all = self.gather(introduction)?;
         let service = service?;
-        let backends = all.iter().map(|rank| &rank.backend);
-        require_equal("the backend", backends, "choose the same one in every process")?;
-        let machines = all.iter().map(|rank| &rank.member.machine);
-        require_equal("their machine", machines, "a team that spans machines needs a network engine")
-            .map_err(|error| Error::unsupported(error.cause()))?;
-
         let roster =
             Roster { members: all.iter().map(|rank| rank.member.clone()).collect(), rank: self.rank };
         let (control, mesh) = self.connect(service.device(), &roster)?;
         control.adopt();
         let may_spin = !roster.has_time_slices() && !all.iter().any(|rank| rank.stream_waits);
-        let health = Health::new(control, self.rank, options.timeout);
+        let everyone = Vec::from_iter(0..self.size);
+        let names = lineage.names.take().unwrap_or_else(|| everyone.clone());
+        let health = Health::new(control, self.rank, names, options.timeout);
         if let Some(family) = &lineage.family {
             let mut family = family.lock();
             family.ranks.retain(|rank| rank.strong_count() > 0);
@@ -132,20 +130,24 @@ impl Founder<'_> {
         let workshop = Workshop { service, health: health.clone(), granularity };
         let presence = furnish(&board, &workshop, may_spin)?;
         let inspected = all.iter().any(|rank| rank.inspected);
-        Ok(Team(Arc::new(Rank {
-            board,
-            workshop,
-            heap: Arc::default(),
-            presence,
-            fate: health,
-            barriers: Serial::new(),
-            regroupings: Default::default(),
-            options: options.clone(),
-            lineage,
-            may_spin,
-            checked: inspected || all.iter().any(|rank| rank.checked),
-            inspected,
-        })))
+        Ok(Team(
+            Arc::new(Rank {
+                board,
+                workshop,
+                heap: Arc::default(),
+                presence,
+                fate: health,
+                barriers: Serial::new(),
+                regroupings: Default::default(),
+                options: options.clone(),
+                lineage,
+                may_spin,
+                checked: inspected || all.iter().any(|rank| rank.checked),
+                inspected,
+                everyone,
+            }),
+            None,
+        ))
     }
 
     fn prepare(
@@ -159,8 +161,8 @@ impl Founder<'_> {
             lineage.queue = Some(Reservation::rank_queue(device, lineage.thread)?);
         }
         let introduction = Introduction {
-            member: Member::here(device)?,
-            backend: platform.name().to_owned(),
+            member: Member::here(device, options.machine_name())?,
+
             granularity: platform.backend().segment_granularity(device.ordinal())?,
             checked: options.checked,
             inspected: platform.inspector().is_some(),
@@ -212,7 +214,7 @@ impl Founder<'_> {
     }
 
     /// Every rank's value, or the lowest rank's error.
-    fn gather<T: Serialize + DeserializeOwned>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
+    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
         let outcome = outcome.map_err(|error| match error.cause().floor_char_boundary(MAX_MESSAGE / 8) {
             end if end < error.cause().len() => Error::new(error.kind(), &error.cause()[..end]),
             _ => error,
@@ -294,7 +296,7 @@ fn require_peer_access(device: &Device, roster: &Roster) -> Result<()> {
 fn furnish(board: &Board, workshop: &Workshop, may_spin: bool) -> Result<Held<Presence>> {
     let health = &board.health;
     let platform = &health.control.platform;
-    let furnished = board.begin("Team::join").and_then(|call| {
+    let furnished = board.begin("Team::join", None).and_then(|call| {
         let watchdog = call.agree(Watchdog::start(board, &workshop.service, may_spin))?;
         let bytes = 8 * (GRID_WORDS + BARRIER_SLOTS * health.control.size);
         let state = Arc::new(workshop.segment(&call, bytes, PAGE, PAGE)?);

@@ -26,6 +26,7 @@ impl Team {
     #[track_caller]
     pub fn gate_barrier(&self, stream: &Stream) -> Result<()> {
         self.platform().call("Team::gate_barrier", || {
+            self.require_one_machine()?;
             let (rank, size) = (self.rank(), self.size());
             let peers = (1..size).map(|step| (rank + step) % size);
             let posts = peers.clone().flat_map(|peer| self.post(Lane::Barrier, peer));
@@ -40,6 +41,7 @@ impl Team {
     #[track_caller]
     pub fn gate_post(&self, stream: &Stream, peer: usize) -> Result<()> {
         self.platform().call("Team::gate_post", || {
+            self.require_one_machine()?;
             self.require_rank(peer)?;
             self.announced(stream, Awaited::Room(peer), None, self.post(Lane::Pair, peer), &[])
         })
@@ -49,6 +51,7 @@ impl Team {
     #[track_caller]
     pub fn gate_await(&self, stream: &Stream, peer: usize) -> Result<()> {
         self.platform().call("Team::gate_await", || {
+            self.require_one_machine()?;
             self.require_rank(peer)?;
             self.announced(stream, Awaited::Post(peer), None, [], &[self.gate(Lane::Pair, peer, self.rank())])
         })

@@ -13,7 +13,8 @@ use super::control::Standing;
 use super::form::Lineage;
 use super::health::{Health, aborted};
 use super::ledger::Ledger;
-use super::segment::{PAGE, Segment, SymmetricHandle, Workshop};
+use super::segment::{Segment, SymmetricHandle, Workshop};
+use super::span::Span;
 use super::watchdog::Watchdog;
 use super::{Member, TeamOptions};
 use crate::extend::Arguments;
@@ -30,10 +31,11 @@ const MAX_GATHER_BYTES: usize = 16 << 20;
 /// either succeeds everywhere or gives every rank the same error. A timeout, an abort or a lost peer fails the team
 /// for good. Dropping it never waits.
 ///
-/// As a kernel's argument it is a `symgpu::Team`.
+/// As a kernel's argument it is a `symgpu::Team`. One that spans machines passes its [`node`](Self::node) instead.
 #[derive(Clone)]
-pub struct Team(pub(super) Arc<Rank>);
+pub struct Team(pub(super) Arc<Rank>, pub(super) Option<Held<Span>>);
 
+/// A rank among those of its machine.
 pub(super) struct Rank {
     pub board: Board,
     pub workshop: Workshop,
@@ -50,13 +52,15 @@ pub(super) struct Rank {
     pub checked: bool,
     /// Whether some rank's backend checks programs.
     pub inspected: bool,
+    pub everyone: Vec<usize>,
 }
 
 impl Drop for Rank {
     fn drop(&mut self) {
         let health = &self.board.health;
-        if std::thread::panicking() {
-            health.fail(aborted(health.rank, "it panicked"));
+        // `Team::threads` aborts its teams itself, once the rank has unwound.
+        if std::thread::panicking() && self.lineage.family.is_none() {
+            health.fail(aborted(health.name(health.rank), "it panicked"));
         }
         health.abandon();
     }
@@ -93,7 +97,8 @@ impl Team {
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.health().rank
+        let health = self.health();
+        if self.spans_machines() { health.name(health.rank) } else { health.rank }
     }
 
     /// How many ranks the team has.
@@ -117,25 +122,25 @@ impl Team {
     /// Where each rank runs.
     #[inline]
     pub fn members(&self) -> &[Member] {
-        &self.0.board.roster.members
+        self.1.as_ref().map_or(&self.0.board.roster.members, |span| &span.members)
     }
 
     /// How many of the team's ranks use this rank's card, this one included.
     pub fn ranks_on_card(&self) -> usize {
-        self.0.board.roster.ranks_on_card_of(self.rank())
+        self.0.board.roster.ranks_on_card_of(self.health().rank)
     }
 
-    /// The most ranks that share any one card. It is the same on all ranks.
+    /// The most ranks that share any one card of this machine.
     pub fn most_ranks_on_a_card(&self) -> usize {
-        (0..self.size()).map(|rank| self.0.board.roster.ranks_on_card_of(rank)).max().unwrap_or(1)
+        self.0.everyone.iter().map(|&rank| self.0.board.roster.ranks_on_card_of(rank)).max().unwrap_or(1)
     }
 
     /// Whether all ranks are threads of this process.
     pub fn is_one_process(&self) -> bool {
-        self.0.board.roster.is_one_process()
+        !self.spans_machines() && self.0.board.roster.is_one_process()
     }
 
-    /// Whether kernels should wait for peers by spinning. It is the same on all ranks.
+    /// Whether kernels should wait for peers by spinning. It is the same on all ranks of a machine.
     ///
     /// They should not where processes take turns on a card. The library then waits through stream operations.
     #[inline]
@@ -146,7 +151,7 @@ impl Team {
     /// Whether collectives compare their arguments across ranks. See [`TeamOptions::checked`].
     #[inline]
     pub fn is_checked(&self) -> bool {
-        self.0.checked
+        self.1.as_ref().map_or(self.0.checked, |span| span.checked)
     }
 
     /// How long one wait of this rank may take.
@@ -161,7 +166,7 @@ impl Team {
 
     /// Fails the team, which ends every rank's waits with [`ErrorKind::Aborted`]. An earlier failure is kept.
     pub fn abort(&self, reason: impl fmt::Display) {
-        self.fail(aborted(self.rank(), reason));
+        self.fail(aborted(self.health().name(self.health().rank), reason));
     }
 
     /// The team's first failure, if there is one. It never waits.
@@ -209,13 +214,13 @@ impl Team {
         self.collective("Team::agree", |call| call.agree(outcome))
     }
 
-    /// The team as a kernel sees it, for a struct of arguments. The launch needs [`add_to`](Self::add_to) too.
+    /// This machine's ranks as a kernel sees them, for a struct of arguments. The launch needs [`add_to`](Self::add_to) too.
     #[inline]
     pub fn handle(&self) -> TeamHandle {
         let state = &self.0.presence.state;
         TeamHandle {
-            rank: self.rank() as u32,
-            size: self.size() as u32,
+            rank: self.health().rank as u32,
+            size: self.0.everyone.len() as u32,
             timeout_ns: self.health().timeout_ns(),
             status: self.health().control.status().address,
             state: state.handle(state.local()),
@@ -272,13 +277,7 @@ impl Team {
         name: &'static str,
         body: impl FnOnce(&Call<'_>) -> Result<R>,
     ) -> Result<R> {
-        self.platform().call(name, || body(&self.0.board.begin(name)?))
-    }
-
-    /// Makes a segment outside the heap, with unspecified contents. All ranks pass the same size.
-    #[allow(dead_code)]
-    pub(crate) fn segment(&self, call: &Call<'_>, bytes: usize) -> Result<Segment> {
-        self.0.workshop.segment(call, bytes, PAGE, PAGE)
+        self.platform().call(name, || body(&self.0.board.begin(name, self.1.as_deref())?))
     }
 
     /// Fails the team unless it has failed already, and returns the failure that is kept.
@@ -303,6 +302,7 @@ fn within_limit(bytes: &[u8]) -> Result<&[u8]> {
 impl Argument for Team {
     #[inline]
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        self.require_one_machine()?;
         self.add_to(arguments.value(self.handle()).usage());
         Ok(())
     }
@@ -310,7 +310,7 @@ impl Argument for Team {
 
 impl PartialEq for Team {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0, &other.0) && self.spans_machines() == other.spans_machines()
     }
 }
 

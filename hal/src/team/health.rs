@@ -25,7 +25,10 @@ const MAX_CAUSE_BYTES: usize = 640;
 /// One rank's view of whether its team works.
 pub(super) struct Health {
     pub control: Arc<Control>,
+    /// On its machine.
     pub rank: usize,
+    /// What errors call each rank of the machine: its number in the whole team, if that spans several.
+    pub names: Vec<usize>,
     timeout_ns: AtomicU64,
     abandoned: AtomicBool,
     failing: Mutex<()>,
@@ -33,11 +36,16 @@ pub(super) struct Health {
 }
 
 impl Health {
-    pub fn new(control: Arc<Control>, rank: usize, timeout: Duration) -> Arc<Self> {
+    pub fn new(control: Arc<Control>, rank: usize, names: Vec<usize>, timeout: Duration) -> Arc<Self> {
         let (timeout_ns, abandoned, failing, failure) = Default::default();
-        let health = Self { control, rank, timeout_ns, abandoned, failing, failure };
+        let health = Self { control, rank, names, timeout_ns, abandoned, failing, failure };
         health.set_timeout(timeout);
         Arc::new(health)
+    }
+
+    #[inline]
+    pub fn name(&self, rank: usize) -> usize {
+        self.names.get(rank).copied().unwrap_or(rank)
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
@@ -90,28 +98,21 @@ impl Health {
     fn decode(&self, status: u64) -> Error {
         let size = self.control.size;
         let [cause, noticer, peer, ..] = status.to_le_bytes();
-        let (noticer, detail) = (usize::from(noticer), (status >> 32) as u32);
-        let peer = Some(usize::from(peer)).filter(|&peer| peer < size);
+        let (seat, detail) = (usize::from(noticer), (status >> 32) as u32);
+        let noticer = self.name(seat);
+        let peer = Some(usize::from(peer)).and_then(|peer| self.names.get(peer).copied());
         let misuse =
             |what: String| Error::invalid(format!("a kernel of rank {noticer} {what}")).with_rank(noticer);
         match (cause, peer) {
             (TIMEOUT, _) => timed_out(noticer, peer),
             (PEER_LEFT, Some(peer)) => left(noticer, peer),
-            (MISMATCH, _) => {
-                let other = peer.map_or("another rank".into(), |peer| format!("rank {peer}"));
-                let cause = format!(
-                    "rank {noticer} and {other} disagree on {}; make the same collective calls on all ranks, in \
-                     the same order",
-                    disputed(detail)
-                );
-                Error::new(ErrorKind::Mismatch, cause).with_rank(peer.unwrap_or(noticer))
-            }
+            (MISMATCH, _) => disagreement(noticer, peer, detail),
             (BAD_PEER, _) => misuse(format!("named peer {detail}; the team has ranks 0 to {}", size - 1)),
             (BAD_CHANNEL, _) => misuse(format!("named channel {detail}, which its queue table lacks")),
             (OUT_OF_RANGE, _) => {
                 misuse(format!("used a count, a range or an index ({detail}) out of bounds"))
             }
-            _ => self.stated_reason(cause, noticer, detail as usize).unwrap_or_else(|| {
+            _ => self.stated_reason(cause, seat, detail as usize).unwrap_or_else(|| {
                 let cause = format!("a kernel of rank {noticer} failed the team, with status {status:#x}");
                 Error::new(ErrorKind::Aborted, cause).with_rank(noticer)
             }),
@@ -125,7 +126,7 @@ impl Health {
         let mut reason = Vec::new();
         load_bytes(self.control.reason(noticer), len, &mut reason);
         let (kind, cause, rank): (_, String, Option<usize>) = serde_json::from_slice(&reason).ok()?;
-        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(noticer)))
+        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(self.name(noticer))))
     }
 }
 
@@ -142,6 +143,15 @@ impl Fate for Health {
     fn timeout(&self) -> Duration {
         Duration::from_nanos(self.timeout_ns())
     }
+}
+
+pub(super) fn disagreement(noticer: usize, peer: Option<usize>, detail: u32) -> Error {
+    let other = peer.map_or("another rank".into(), |peer| format!("rank {peer}"));
+    let cause = format!(
+        "rank {noticer} and {other} disagree on {}; make the same collective calls on all ranks, in the same order",
+        disputed(detail)
+    );
+    Error::new(ErrorKind::Mismatch, cause).with_rank(peer.unwrap_or(noticer))
 }
 
 fn disputed(detail: u32) -> &'static str {

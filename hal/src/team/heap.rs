@@ -183,12 +183,18 @@ impl Team {
         options: AllocOptions,
         arena: Option<&dyn Arena>,
     ) -> Result<SymmetricBuffer<T>> {
-        let buffer = self.allocate::<T>(call, Request::new::<T>(len, options), arena)?;
-        let view = buffer.view();
-        if options.zeroed && view.size_in_bytes() > 0 {
-            call.agree(self.0.workshop.zero(Usage::new().touch(view), view.address(), view.size_in_bytes()))?;
-        }
-        Ok(buffer)
+        let node = call.on_node();
+        call.conclude(self.allocate::<T>(call, Request::new::<T>(len, options), arena).and_then(|buffer| {
+            let view = buffer.view();
+            if options.zeroed && view.size_in_bytes() > 0 {
+                node.agree(self.0.workshop.zero(
+                    Usage::new().touch(view),
+                    view.address(),
+                    view.size_in_bytes(),
+                ))?;
+            }
+            Ok(buffer)
+        }))
     }
 
     /// Gives `buffer` a new length, and keeps its contents and its alignment. New elements are zero. Collective.
@@ -209,7 +215,7 @@ impl Team {
                 self.0.workshop.finish(stream)?;
                 Ok(Request { replaces: block.place.map_or(0, |place| place + 1), ..request })
             });
-            let mut moved = self.allocate::<T>(call, request, None)?;
+            let mut moved = call.conclude(self.allocate::<T>(call, request, None))?;
             let kept = len.min(buffer.len());
             let mut fill = || {
                 stream.copy(&mut moved.slice_mut(..kept)?, &buffer.slice(..kept)?)?;
@@ -226,8 +232,10 @@ impl Team {
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {
         self.collective("Team::trim", |call| {
-            self.convene(call, Ok(Request::default()), "")?;
-            self.release_free_segments(call)
+            call.conclude(
+                self.convene(call, Ok(Request::default()), "")
+                    .and_then(|_| self.release_free_segments(&call.on_node())),
+            )
         })
     }
 
@@ -259,7 +267,16 @@ impl Team {
                 .concat()
         });
         let messages = call.gather_bytes(message.as_deref().map_err(Error::clone))?;
-        let asks = parse(&messages)?;
+        let mut asks = parse(&messages)?;
+        let replaces = asks[self.rank()].request.replaces;
+        // Each machine has a heap of its own, in which the places may differ.
+        for (_, ask) in asks
+            .iter_mut()
+            .enumerate()
+            .filter(|(rank, _)| self.spans_machines() && !self.health().names.contains(rank))
+        {
+            (ask.retired, ask.request.replaces) = (&[], replaces);
+        }
         retired.lock().drain(..brought);
         let mut heap = self.0.heap.lock();
         for place in asks.iter().flat_map(|ask| ask.retired.chunks_exact(8)).map(pod_read_unaligned) {
@@ -279,6 +296,7 @@ impl Team {
     ) -> Result<SymmetricBuffer<T>> {
         let align = request.as_ref().map_or(ALIGNMENT, |request| request.align as usize);
         let len = self.convene(call, request, type_name::<T>())?;
+        let call = &call.on_node();
         let (bytes, presence) = (len * size_of::<T>(), self.0.presence.clone());
         if bytes == 0 {
             let block = Block { segment: presence.state.clone(), presence, place: None, align };
@@ -286,7 +304,8 @@ impl Team {
         }
 
         let (segment, place) = loop {
-            if let Some(found) = self.0.heap.lock().take(bytes, align, arena.is_some(), self.size()) {
+            if let Some(found) = self.0.heap.lock().take(bytes, align, arena.is_some(), self.0.everyone.len())
+            {
                 break found;
             }
             self.grow(call, bytes, align.max(PAGE), arena)?;

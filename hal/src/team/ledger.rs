@@ -7,7 +7,7 @@ use super::blocks::{FreeList, offset_of, place, segment_of};
 use super::segment::Segment;
 use crate::raw::Address;
 
-/// The size of one rank's part of a heap, as of the last collective call on it. All ranks get the same figures.
+/// The size of one rank's part of a heap, as of the last collective call on it. A machine's ranks get the same figures.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HeapUsage {

@@ -25,13 +25,13 @@ pub struct Member {
 }
 
 impl Member {
-    pub(super) fn here(device: &Device) -> Result<Self> {
+    pub(super) fn here(device: &Device, machine: String) -> Result<Self> {
         // Process ids repeat across containers.
         static PROCESS: OnceLock<TeamId> = OnceLock::new();
         let (nonce, fresh) = (TeamId::new()?, TeamId::new()?);
         let backend = std::ptr::from_ref(device.platform().backend()).addr();
         Ok(Self {
-            machine: machine(),
+            machine,
             process: std::process::id(),
             device: device.info().uuid,
             address_space: (*PROCESS.get_or_init(|| fresh), backend),
@@ -50,7 +50,7 @@ impl Member {
 }
 
 /// The host name, the boot and the network namespace: abstract sockets reach no further.
-fn machine() -> String {
+pub(super) fn this_machine() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let network = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
     let host = rustix::system::uname();

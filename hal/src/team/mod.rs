@@ -4,7 +4,6 @@
 //! Sockets serve only to [`join`], to pass descriptors, and to let the [`watchdog`] notice a death.
 
 pub(crate) mod agreement;
-#[allow(dead_code)]
 mod anchor;
 mod blocks;
 pub(crate) mod buffer;
@@ -24,11 +23,11 @@ mod preload;
 mod registry;
 pub(crate) mod segment;
 mod socket;
+mod span;
 mod split;
 mod threads;
 mod watchdog;
 
-#[allow(unused_imports)]
 pub(crate) use anchor::Anchor;
 pub use buffer::{Signal, Symmetric, SymmetricBuffer};
 pub use handle::Team;
@@ -37,7 +36,7 @@ pub use join::{Bootstrap, Job, TeamId, bootstrap_fn};
 pub use ledger::HeapUsage;
 pub use member::Member;
 pub use options::TeamOptions;
-
+pub use span::{Engine, Transport};
 pub use split::Grid;
 
 pub(crate) mod for_libraries {
@@ -46,6 +45,7 @@ pub(crate) mod for_libraries {
     pub use super::handle::TeamHandle;
     pub use super::preload::Preload;
     pub use super::segment::SymmetricHandle;
+    pub use super::span::{Message, Signature};
 }
 
 /// The most ranks of a team on one machine.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::MAX_RANKS;
+use super::member::this_machine;
+use super::{Engine, MAX_RANKS};
 use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Result};
 
 /// How to form a team: with [`threads`](Self::threads), [`from_env`](Self::from_env), [`join`](Self::join) or one
@@ -13,11 +14,20 @@ pub struct TeamOptions {
     devices: Option<Vec<usize>>,
     pub(super) checked: bool,
     pub(super) stream_waits: bool,
+    pub(super) engine: Engine,
+    machine: Option<String>,
 }
 
 impl Default for TeamOptions {
     fn default() -> Self {
-        Self { timeout: DEFAULT_TIMEOUT, devices: None, checked: false, stream_waits: false }
+        Self {
+            timeout: DEFAULT_TIMEOUT,
+            devices: None,
+            checked: false,
+            stream_waits: false,
+            engine: Engine::Auto,
+            machine: None,
+        }
     }
 }
 
@@ -34,7 +44,7 @@ impl TeamOptions {
         self
     }
 
-    /// Places rank r on entry r of `ordinals`, modulo their count. A process that names one device gets that one.
+    /// Places a machine's rank r on entry r of `ordinals`, modulo their count. A process that names one device gets it.
     #[must_use]
     pub fn devices(mut self, ordinals: impl IntoIterator<Item = usize>) -> Self {
         self.devices = Some(ordinals.into_iter().collect());
@@ -55,6 +65,29 @@ impl TeamOptions {
         self
     }
 
+    /// Chooses what moves data between machines, if the team spans several. All ranks choose the same.
+    #[must_use]
+    pub fn engine(mut self, engine: Engine) -> Self {
+        self.engine = engine;
+        self
+    }
+
+    /// Makes this rank count as being on a machine of this name, apart from ranks that give another.
+    ///
+    /// That tests a program for several machines on one. The default is the variable `SYMGPU_MACHINE`.
+    #[must_use]
+    pub fn machine(mut self, name: impl Into<String>) -> Self {
+        self.machine = Some(name.into());
+        self
+    }
+
+    pub(super) fn machine_name(&self) -> String {
+        match self.machine.clone().or_else(|| std::env::var("SYMGPU_MACHINE").ok()) {
+            Some(name) => format!("{} on {}", &name[..name.floor_char_boundary(200)], this_machine()),
+            None => this_machine(),
+        }
+    }
+
     pub(super) fn place(&self, platform: &Platform, rank: usize) -> Result<Device> {
         match self.devices.as_deref() {
             None => platform.device(rank % platform.device_count().max(1)),
@@ -65,9 +98,9 @@ impl TeamOptions {
 }
 
 /// Refuses a place that no team has.
-pub(super) fn require_seat(rank: usize, size: usize) -> Result<()> {
-    if size > MAX_RANKS {
-        let cause = format!("a team of {size} ranks is too large; a machine holds at most {MAX_RANKS}");
+pub(super) fn require_seat(rank: usize, size: usize, most: usize) -> Result<()> {
+    if size > most {
+        let cause = format!("{size} ranks are too many for one machine, which holds at most {MAX_RANKS}");
         return Err(Error::new(ErrorKind::LimitExceeded, cause));
     }
     match size {

@@ -8,6 +8,7 @@ use super::control::Standing;
 use super::form::{Founder, Lineage};
 use super::health::left;
 use super::join::{Seeker, Table};
+use super::span::open::{ROUNDS, Recruits, Word};
 use crate::raw::Wait;
 use crate::{Error, ErrorKind, Result, Team, TeamId};
 
@@ -90,10 +91,11 @@ impl Team {
     /// Makes a team of the ranks that call this, in their order. It works after the team has failed.
     ///
     /// It waits until every rank has called it, died or dropped the team, and at most for the team's timeout. A
-    /// rank that calls later gets an error.
+    /// rank that calls later gets an error. It covers one machine, so a team that spans several asks its `node`.
     #[track_caller]
     pub fn survivors(&self) -> Result<Team> {
         self.platform().call("Team::survivors", || {
+            self.require_one_machine()?;
             let control = &self.health().control;
             let attempt = self.0.regroupings.fetch_add(1, Ordering::Relaxed);
             let Some([volunteers, closed]) = control.roll_call(attempt) else {
@@ -125,7 +127,7 @@ impl Team {
                 return Err(Error::new(ErrorKind::Timeout, cause).with_rank(self.rank()));
             }
             let lost = || ranks.iter().find(|&&rank| !is_present(rank)).map(|&rank| left(self.rank(), rank));
-            self.form_child(&format!("survivors {attempt}"), &ranks, &|| lost().map_or(Ok(()), Err))
+            self.form_child(&format!("survivors {attempt}"), &ranks, None, &|| lost().map_or(Ok(()), Err))
         })
     }
 
@@ -133,15 +135,60 @@ impl Team {
         let seats = call.gather(Ok((color, key)))?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| seats[rank].0 == color).collect();
         ranks.sort_by_key(|&rank| seats[rank].1);
-        call.agree(self.form_child(&format!("{} {color}", call.rounds()), &ranks, &|| self.check()))
+        let straddles = |color| self.straddles((0..self.size()).filter(|&rank| seats[rank].0 == color));
+        let any_straddles = self.spans_machines() && seats.iter().any(|seat| straddles(seat.0));
+        let part = self.form_part(call, color, Some(&ranks), any_straddles)?;
+        part.ok_or_else(|| Error::invalid("the rank is not in its own part"))
     }
 
     fn subset_by(&self, call: &Call<'_>, key: Option<usize>) -> Result<Option<Team>> {
         let keys = call.gather(Ok(key))?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| keys[rank].is_some()).collect();
         ranks.sort_by_key(|&rank| keys[rank]);
-        let form = |_| self.form_child(&call.rounds().to_string(), &ranks, &|| self.check());
-        call.agree(key.map(form).transpose())
+        self.form_part(call, 0, key.map(|_| &ranks[..]), self.straddles(ranks.iter().copied()))
+    }
+
+    fn straddles(&self, mut ranks: impl Iterator<Item = usize>) -> bool {
+        let machine = |rank: usize| &self.members()[rank].machine;
+        ranks.next().is_some_and(|first| ranks.any(|rank| machine(rank) != machine(first)))
+    }
+
+    /// Forms this rank's part, if it has one, while the other ranks form theirs.
+    fn form_part(
+        &self,
+        call: &Call<'_>,
+        color: usize,
+        ranks: Option<&[usize]>,
+        any_straddles: bool,
+    ) -> Result<Option<Team>> {
+        let straddling = ranks.filter(|ranks| self.straddles(ranks.iter().copied()));
+        let node = ranks.map(|ranks| {
+            let (names, here): (Vec<_>, Vec<_>) = ranks
+                .iter()
+                .enumerate()
+                .filter_map(|(name, &rank)| Some((name, self.node_rank(rank).ok()?)))
+                .unzip();
+            let name = format!("{} {color}", call.rounds());
+            self.node().form_child(&name, &here, straddling.map(|_| names), &|| self.check())
+        });
+        let node = call.agree(node.transpose())?;
+        match (straddling, node) {
+            (Some(ranks), Some(node)) => {
+                let gather = &mut |word: Result<Word>| {
+                    let mut words = call.gather(word.map(Some))?;
+                    Ok(ranks.iter().filter_map(|&rank| words[rank].take()).collect())
+                };
+                let (root, originals) = self.origin();
+                let origin = (root, ranks.iter().map(|&rank| originals[rank]).collect());
+                let channel = self.1.as_ref().and_then(|span| span.channel()).map(|channel| (channel, ranks));
+                Recruits { gather, channel, origin }.link(Ok(node)).map(Some)
+            }
+            (_, node) => {
+                (0..if any_straddles { ROUNDS } else { 0 })
+                    .try_for_each(|_| call.gather(Ok(None::<Word>)).map(drop))?;
+                Ok(node)
+            }
+        }
     }
 
     /// Forms a team of `ranks`, which include this one and all pass the same `name`.
@@ -149,6 +196,7 @@ impl Team {
         &self,
         name: &str,
         ranks: &[usize],
+        names: Option<Vec<usize>>,
         interrupt: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<Team> {
         let (platform, roster, timeout) = (self.platform(), &self.0.board.roster, self.timeout());
@@ -156,7 +204,7 @@ impl Team {
         let (rank, size) = (ranks.iter().take_while(|&&rank| rank != self.rank()).count(), ranks.len());
         let (root, originals) = self.origin();
         let origin = Some((root, ranks.iter().map(|&rank| originals[rank]).collect()));
-        let lineage = Lineage { origin, ..self.0.lineage.clone() };
+        let lineage = Lineage { origin, names, ..self.0.lineage.clone() };
         let (device, options) = (Ok(self.device().clone()), self.0.options.clone().timeout(timeout));
         if ranks.iter().all(|&rank| roster.shares_process(rank)) {
             let mut table = Table::new(platform, id, rank, size, timeout, interrupt);
@@ -171,10 +219,7 @@ impl Team {
 
     /// The team that was joined, and each rank's number in it.
     fn origin(&self) -> (TeamId, Vec<usize>) {
-        self.0
-            .lineage
-            .origin
-            .clone()
-            .unwrap_or_else(|| (self.0.board.roster.id(), (0..self.size()).collect()))
+        let known = self.1.as_ref().map(|span| &span.origin).or(self.0.lineage.origin.as_ref());
+        known.cloned().unwrap_or_else(|| (self.0.board.roster.id(), (0..self.size()).collect()))
     }
 }

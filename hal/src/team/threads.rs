@@ -95,7 +95,9 @@ impl TeamOptions {
         body: impl Fn(Team) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
         const NAME: &str = "Team::threads";
-        let id = require_seat(0, size).and_then(|()| TeamId::new()).map_err(|error| error.during(NAME))?;
+        let id = require_seat(0, size, super::MAX_RANKS)
+            .and_then(|()| TeamId::new())
+            .map_err(|error| error.during(NAME))?;
         let results = Mutex::new((0..size).map(|_| None).collect());
         let scope = Scope { results, failure: Mutex::new(None), family: Family::default() };
         let (start, end) =

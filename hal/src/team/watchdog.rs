@@ -238,7 +238,7 @@ impl Beat {
             self.hung_up[rank] = true;
             let control = &self.health.control;
             if control.standing(rank) == Standing::Present {
-                self.health.fail(died(rank, self.roster.members[rank].process));
+                self.health.fail(died(self.health.name(rank), self.roster.members[rank].process));
                 control.lower_standing(rank, Standing::Dead);
             }
             control.lower_standing(rank, Standing::Gone);
@@ -260,8 +260,13 @@ impl Beat {
         if !self.health.has_failed() {
             let deadline = post.since.saturating_add(self.health.timeout());
             match self.deserter(awaited) {
-                Some(peer) if post.sign.read() == word | SEEN => self.health.fail(left(rank, peer)),
-                _ if now >= deadline => self.health.fail(timed_out(rank, self.laggard(awaited))),
+                Some(peer) if post.sign.read() == word | SEEN => {
+                    self.health.fail(left(self.health.name(rank), self.health.name(peer)))
+                }
+                _ if now >= deadline => self.health.fail(timed_out(
+                    self.health.name(rank),
+                    self.laggard(awaited).map(|peer| self.health.name(peer)),
+                )),
                 _ => return Some(deadline),
             };
         }

@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, Team};
+use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, Team, View};
 
 use super::abi::MAX_TRANSFERS;
 use super::point_to_point::{EAGER_BYTES, Exchange, Message};
 use super::request::{Buffers, Elements, Request, Signature, refuse_overlap};
 use super::route::{Enqueue, Route};
 use super::session::Session;
+use super::spanning::{self, Crossing, Spanning};
 use super::state::State;
 use super::{Algorithm, Collective, CommunicatorOptions, Reduction, dma};
 
@@ -29,6 +30,8 @@ use super::{Algorithm, Collective, CommunicatorOptions, Reduction, dma};
 pub struct Communicator {
     state: Arc<State>,
     algorithm: Algorithm,
+    /// Set if the team spans machines. `state` then serves the ranks of this one.
+    span: Option<Arc<Spanning>>,
 }
 
 impl Communicator {
@@ -42,7 +45,14 @@ impl Communicator {
     #[track_caller]
     pub fn with_options(team: &Team, options: CommunicatorOptions) -> Result<Self> {
         team.platform().call("Communicator::new", || {
-            Ok(Self { algorithm: options.algorithm, state: Arc::new(State::new(team, options)?) })
+            let algorithm = options.algorithm;
+            if !team.spans_machines() {
+                return Ok(Self { algorithm, state: Arc::new(State::new(team, options)?), span: None });
+            }
+            super::state::negotiate(team, &options)?;
+            let span = team.agree(Spanning::new(team, &options))?;
+            let state = team.agree(State::new(&team.node(), options))?;
+            Ok(Self { algorithm, state: Arc::new(state), span: Some(Arc::new(span)) })
         })
     }
 
@@ -56,7 +66,7 @@ impl Communicator {
 
     /// The team that it serves.
     pub fn team(&self) -> &Team {
-        &self.state.team
+        self.span.as_ref().map_or(&self.state.team, |span| &span.team)
     }
 
     /// This rank's number.
@@ -309,6 +319,17 @@ impl Communicator {
             let buffers = [output.as_bytes(), input.as_bytes()];
             refuse_overlap(buffers[0], buffers[1])?;
             let (collective, elements) = (Collective::AllToAllV, Elements::moved::<T>());
+            if let Some(span) = &self.span {
+                let in_bytes = |ranges: &[Range<usize>]| {
+                    Vec::from_iter(
+                        ranges.iter().map(|range| range.start * elements.size..range.end * elements.size),
+                    )
+                };
+                let signature = spanning::signature(collective, elements, 0, 0, Algorithm::Auto);
+                return self.across(span, stream, &buffers, signature, |call| {
+                    call.all_to_all(buffers[0], &in_bytes(from_each), buffers[1], &in_bytes(to_each))
+                });
+            }
             let width = self.state.layout.peers_per_launch();
             Session::run(&self.state, stream, &buffers, 0, |session| {
                 sends.chunks(width).zip(receives.chunks(width)).try_for_each(|(sends, receives)| {
@@ -359,6 +380,11 @@ impl Communicator {
     #[track_caller]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.team().platform().call("Communicator::barrier", || {
+            if let Some(span) = &self.span {
+                let signature =
+                    spanning::signature(Collective::Barrier, Elements::moved::<u8>(), 0, 0, Algorithm::Auto);
+                return self.across(span, stream, &[], signature, |call| call.barrier());
+            }
             let signature = Signature {
                 collective: Collective::Barrier,
                 elements: Elements::moved::<u8>(),
@@ -384,6 +410,13 @@ impl Communicator {
         let team = self.team();
         team.platform().call(operation, || {
             let request = Request::new(collective, elements, buffers, root, (team.rank(), team.size()))?;
+            if let Some(span) = &self.span {
+                let signature =
+                    spanning::signature(collective, elements, root, request.piece, self.algorithm);
+                return self.across(span, stream, &[request.output, request.input], signature, |call| {
+                    call.regular(&request)
+                });
+            }
             let route = Route::for_request(&self.state, self.algorithm, &request);
             let signature = request.signature(team, route.algorithm()).word();
             let buffers = [request.output, request.input];
@@ -412,12 +445,28 @@ impl Communicator {
                 refuse_overlap(receive.data, send.data)?;
             }
             let buffers: SmallVec<[_; 2]> = messages().map(|message| message.data).collect();
-            Session::run(&self.state, stream, &buffers, 0, |session| {
-                let (sends, receives) = (send.as_slice(), receive.as_slice());
-                Exchange { session, collective: Collective::SendReceive, elements, width: 1, sends, receives }
-                    .enqueue()
-            })
+            let collective = Collective::SendReceive;
+            let here = |send: Option<Message<'_>>, receive: Option<Message<'_>>| {
+                Session::run(&self.state, stream, &buffers, 0, |session| {
+                    let (sends, receives) = (send.as_slice(), receive.as_slice());
+                    Exchange { session, collective, elements, width: 1, sends, receives }.enqueue()
+                })
+            };
+            let Some(span) = &self.span else { return here(send, receive) };
+            let signature = spanning::signature(collective, elements, 0, 0, Algorithm::Auto);
+            self.across(span, stream, &buffers, signature, |call| call.pair(send, receive, here))
         })
+    }
+
+    fn across(
+        &self,
+        span: &Spanning,
+        stream: &Stream,
+        buffers: &[View<'_, u8>],
+        signature: symgpu_hal::extend::Signature,
+        enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
+    ) -> Result<()> {
+        span.run(&Self { span: None, ..self.clone() }, stream, buffers, signature, enqueue)
     }
 }
 

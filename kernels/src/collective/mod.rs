@@ -14,6 +14,7 @@ mod reduction;
 mod request;
 mod route;
 mod session;
+mod spanning;
 mod state;
 
 pub use communicator::Communicator;

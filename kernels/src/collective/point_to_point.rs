@@ -1,7 +1,8 @@
 //! Messages between pairs of ranks: send, receive and all-to-all-v.
 
 use bytemuck::Zeroable;
-use symgpu_hal::{Launch, Result, View};
+pub use symgpu_hal::extend::Message;
+use symgpu_hal::{Launch, Result};
 
 use super::abi::{self, BULK_THREADS, COPY_TILE, EAGER_PACKETS, PAIR_BYTES};
 use super::bulk::{Area, copy_here};
@@ -11,12 +12,6 @@ use super::{Algorithm, Collective};
 
 /// Up to this many bytes travel as packets.
 pub const EAGER_BYTES: usize = EAGER_PACKETS * PAIR_BYTES;
-
-#[derive(Clone, Copy)]
-pub struct Message<'a> {
-    pub peer: usize,
-    pub data: View<'a, u8>,
-}
 
 /// Messages that move at the same time. The send at each index is the peer's receive at that index.
 pub struct Exchange<'a> {

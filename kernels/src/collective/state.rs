@@ -122,7 +122,7 @@ const OPTION_NAMES: [&str; 6] =
     ["algorithm", "deterministic", "dma", "scratch_bytes", "max_blocks", "first_epoch"];
 
 /// Makes sure that all ranks have the same options, and finds the least that their cards offer.
-fn negotiate(team: &Team, options: &CommunicatorOptions) -> Result<Cards> {
+pub fn negotiate(team: &Team, options: &CommunicatorOptions) -> Result<Cards> {
     let info = team.device().info();
     let offers = team.all_gather(Offer {
         options: [

@@ -20,7 +20,7 @@ mod sealed {
 ///
 /// Each call queues work on `stream`, which can be captured in a graph. The remote side is named by the same range
 /// of this rank's own [`SymmetricBuffer`](symgpu_hal::SymmetricBuffer), and the local side is any buffer of this
-/// rank. `peer` may be this rank. A call that is refused has queued nothing.
+/// rank. `peer` may be this rank, and is on its machine. A call that is refused has queued nothing.
 pub trait OneSided: sealed::Sealed {
     /// Copies `from` into `peer`'s copy of `to`. The peer sees it after a later signal or barrier on this stream.
     #[track_caller]

@@ -1,6 +1,6 @@
 //! Sending signals, and waiting for them or for all ranks.
 
-use symgpu_hal::extend::Usage;
+use symgpu_hal::extend::{Message, Signature, Usage};
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{AsView, Error, Launch, Pod, Result, Signal, Stream, Team};
 
@@ -106,13 +106,20 @@ pub(super) fn wait(
             let (word, code) = (signal.view(), compare as u32);
             // SAFETY: the arguments match, and the wait has the team's deadline.
             unsafe {
-                stream.launch(&kernels.wait_for_signal, Launch::new(1, 1), &[team, &word, &code, &value])
+                stream.launch(
+                    &kernels.wait_for_signal,
+                    Launch::new(1, 1),
+                    &[&team.node(), &word, &code, &value],
+                )
             }
         }),
     }
 }
 
 pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
+    if team.spans_machines() {
+        return barrier_across(team, stream);
+    }
     if !team.may_spin() {
         return team.gate_barrier(stream);
     }
@@ -122,4 +129,17 @@ pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
         // SAFETY: the team is the one parameter, and the wait has its deadline.
         unsafe { stream.launch(&kernels.stream_barrier, launch, &[team, &InTurn(team.barrier_order())]) }
     })
+}
+
+/// Each machine meets, then their first ranks, and then each machine again.
+fn barrier_across(team: &Team, stream: &Stream) -> Result<()> {
+    let (node, nothing) = (team.node(), team.device().alloc::<u8>(0)?);
+    barrier(&node, stream)?;
+    if node.rank() == 0 {
+        let peers = team.machines().iter().map(|ranks| ranks[0]).filter(|&peer| peer != team.rank());
+        let messages: Vec<_> = peers.map(|peer| Message { peer, data: nothing.view() }).collect();
+        // SAFETY: nothing is received.
+        unsafe { team.exchange(stream, Signature([u64::MAX; 6]), &messages, &messages) }?;
+    }
+    barrier(&node, stream)
 }

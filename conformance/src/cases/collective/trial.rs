@@ -103,6 +103,8 @@ impl Pair {
 impl<'a> Rig<'a> {
     /// With room for pieces of `piece` bytes.
     pub fn new(cx: &'a Context, team: &Team, options: CommunicatorOptions, piece: usize) -> Verdict<Self> {
+        // Across machines, floats are summed in rank order only when asked.
+        let options = if team.spans_machines() { options.deterministic(true) } else { options };
         let (comm, stream) = (Communicator::with_options(team, options)?, cx.stream()?);
         let bytes = piece * team.size() + 3 * GUARD;
         let pair = || Ok::<_, Error>(Pair(stream.alloc(bytes)?, team.alloc(bytes)?));

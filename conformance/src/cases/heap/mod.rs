@@ -245,7 +245,10 @@ fn a_panicking_rank_leaves_its_copy_mapped(cx: &Context, team: Team) -> Verdict 
     team.host_barrier()?;
     cx.pause();
     hold.release();
-    stream.synchronize().fails_with(ErrorKind::Aborted)?.mentions(&["rank 0", "panicked"])?;
+    // `Team::threads` would abort only for a panic that ends the rank.
+    if cx.has_processes() {
+        stream.synchronize().fails_with(ErrorKind::Aborted)?.mentions(&["rank 0", "panicked"])?;
+    }
     drop(part);
     expect_same(&stream.download(&back)?, &values)?;
     Ok(team.host_barrier()?)

@@ -126,7 +126,7 @@ impl Job {
                  MPI or an all-gather of your own, with a network engine"
             )));
         }
-        require_seat(rank, size).map_err(|error| {
+        require_seat(rank, size, crate::MAX_RANKS).map_err(|error| {
             Error::new(error.kind(), format!("{} and {}: {}", launcher.rank, launcher.size, error.cause()))
         })?;
 

@@ -16,7 +16,7 @@ use super::form::{AllGather, Founder, Lineage};
 use super::options::require_seat;
 use crate::{Error, Platform, Result, Team, TeamOptions};
 
-const NAME: &str = "Team::join";
+pub(super) const NAME: &str = "Team::join";
 
 /// Polled during a wait, which its error ends.
 type Interrupt<'a> = &'a (dyn Fn() -> Result<()> + Sync);
@@ -52,7 +52,7 @@ impl TeamOptions {
     #[track_caller]
     pub fn join(&self, platform: &Platform, id: &TeamId, rank: usize, size: usize) -> Result<Team> {
         platform.call(NAME, || {
-            require_seat(rank, size)?;
+            require_seat(rank, size, super::MAX_RANKS)?;
             let seeker =
                 Seeker { platform, id: *id, rank, size, timeout: self.timeout, interrupt: &|| Ok(()) };
             let mut hub = seeker.meet()?;
@@ -82,8 +82,7 @@ impl TeamOptions {
         all_gather: &'a mut AllGather<'a>,
         lineage: Lineage,
     ) -> Result<Team> {
-        // A bad seat goes through the all-gather too, where the other ranks are waiting.
-        let device = require_seat(rank, size).and_then(|()| self.place(platform, rank));
-        Founder { rank, size, all_gather }.form(device, self, lineage)
+        // A bad seat shows in the all-gather, where the other ranks are waiting.
+        Founder { rank, size, all_gather }.form_anywhere(platform, self, lineage, None)
     }
 }

@@ -1,0 +1,43 @@
+// The one step of a collective across machines that the kernels within a machine do not have.
+#include "symgpu.cuh"
+#include "symgpu/element.cuh"
+
+using namespace symgpu;
+
+template <u32 SIZE>
+struct Word;
+template <>
+struct Word<1> : Identity<u8> {};
+template <>
+struct Word<2> : Identity<u16> {};
+template <>
+struct Word<4> : Identity<u32> {};
+template <>
+struct Word<8> : Identity<u64> {};
+
+template <class T>
+SYMGPU_FN void fold(u8* output, const u8* pieces, u64 stride, u32 count, u32 bytes, Operation operation, u32 ranks) {
+  using Bits = typename Word<sizeof(T)>::Type;
+  using Wide = typename Element<T>::Wide;
+#pragma unroll 1
+  for (u32 at = (blockIdx.x * blockDim.x + threadIdx.x) * sizeof(T); at < bytes; at += gridDim.x * blockDim.x * sizeof(T)) {
+    Wide result = Element<T>::widen(*reinterpret_cast<const Bits*>(pieces + at));
+#pragma unroll 1
+    for (u32 piece = 1; piece < count; piece++) {
+      result = combine(operation, result, Element<T>::widen(*reinterpret_cast<const Bits*>(pieces + piece * stride + at)));
+    }
+    Bits bits = Element<T>::narrow(operation == Operation::Mean ? result / Wide(ranks) : result);
+    if (reinterpret_cast<u64>(output) % sizeof(T) == 0) {
+      *reinterpret_cast<Bits*>(output + at) = bits;
+    } else {
+      for (u32 byte = 0; byte < sizeof(T); byte++) output[at + byte] = u8(bits >> 8 * byte);
+    }
+  }
+}
+
+// Reduces `count` aligned pieces, `stride` bytes apart, in their order. A mean divides by `ranks`.
+SYMGPU_KERNEL void fold_pieces(u8* output, const u8* pieces, u64 stride, u32 count, u32 bytes, Type type,
+                               Operation operation, u32 ranks) {
+#define SYMGPU_FOLD(T) fold<T>(output, pieces, stride, count, bytes, operation, ranks)
+  SYMGPU_WITH_TYPE(type, SYMGPU_FOLD)
+}

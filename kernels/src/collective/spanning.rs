@@ -1,0 +1,407 @@
+//! Collectives on a team that spans machines.
+//!
+//! A buffer is cut into parts, each with an owner. On every other machine, one rank handles the part for its owner.
+//! *Collecting* reduces a part within each machine to its handler, which sends the result to the owner. *Spreading*
+//! sends the owner's part to the handlers, which broadcast it within their machines. So a part crosses once between
+//! two machines, however many ranks they have, and the ranks of a machine share the sending.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use symgpu_hal::extend::{Message, Serial, Signature, Usage};
+use symgpu_hal::{AsView, Buffer, Kernel, Launch, Result, Stream, Team, View, ViewMut};
+
+use super::request::{Elements, Request};
+use super::{Algorithm, Collective, Communicator, CommunicatorOptions, DataType, Reduce, ReduceAs};
+use crate::library;
+
+const SCRATCH_BYTES: usize = 16 << 20;
+/// A smaller all-reduce is not worth another owner's launches.
+const BYTES_PER_OWNER: usize = 64 << 10;
+const ALIGNMENT: usize = 256;
+
+pub struct Spanning {
+    pub team: Team,
+    /// Each rank's machine, and its position there.
+    seats: Vec<(usize, usize)>,
+    /// All ranks, with the machines taking turns.
+    owners: Vec<usize>,
+    /// Two slots for each rank: what comes in, and then what goes out.
+    scratch: Buffer<u8>,
+    slot_bytes: usize,
+    fold: Kernel,
+    deterministic: bool,
+    serial: Serial,
+    /// Set while a thread queues a call.
+    busy: AtomicBool,
+}
+
+#[derive(Clone)]
+struct Part {
+    owner: usize,
+    range: Range<usize>,
+}
+
+/// One call as it is queued.
+pub struct Crossing<'a> {
+    span: &'a Spanning,
+    node: &'a Communicator,
+    stream: &'a Stream,
+    signature: Signature,
+}
+
+/// Every range that a collective writes is the scratch memory, or came from the caller's `ViewMut`.
+fn writable(view: View<'_, u8>) -> ViewMut<'_, u8> {
+    // SAFETY: neither has a slice on the host.
+    unsafe { view.assume_mut() }
+}
+
+/// What the ranks of a call must agree on.
+pub fn signature(
+    collective: Collective,
+    elements: Elements,
+    root: usize,
+    bytes: usize,
+    algorithm: Algorithm,
+) -> Signature {
+    let (data_type, reduce) = match elements.reduction {
+        Some(how) => (how.data_type as usize, how.reduce as usize),
+        None => (DataType::ALL.len() + elements.size, 0),
+    };
+    Signature(
+        [collective as usize, data_type, reduce, root, bytes, algorithm as usize].map(|field| field as u64),
+    )
+}
+
+impl Spanning {
+    pub fn new(team: &Team, options: &CommunicatorOptions) -> Result<Self> {
+        let mut seats = vec![(0, 0); team.size()];
+        for (machine, ranks) in team.machines().iter().enumerate() {
+            ranks.iter().enumerate().for_each(|(position, &rank)| seats[rank] = (machine, position));
+        }
+        let mut owners: Vec<_> = (0..team.size()).collect();
+        owners.sort_by_key(|&rank| seats[rank].1);
+        let scratch_bytes = options.scratch_bytes.map_or(SCRATCH_BYTES, |bytes| bytes.min(SCRATCH_BYTES));
+        let slot_bytes = (scratch_bytes / (2 * team.size()) / ALIGNMENT).max(1) * ALIGNMENT;
+        Ok(Self {
+            team: team.clone(),
+            seats,
+            owners,
+            scratch: team
+                .device()
+                .alloc(2 * team.size() * slot_bytes)?
+                .labelled("a communicator's memory for other machines"),
+            slot_bytes,
+            fold: library::kernel(team.device(), "spanning", "fold_pieces")?,
+            deterministic: options.deterministic,
+            serial: Serial::new(),
+            busy: AtomicBool::new(false),
+        })
+    }
+
+    /// Queues a call, after the earlier ones. `node` is the communicator of this machine's ranks.
+    pub fn run(
+        &self,
+        node: &Communicator,
+        stream: &Stream,
+        buffers: &[View<'_, u8>],
+        signature: Signature,
+        enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
+    ) -> Result<()> {
+        struct Turn<'a>(&'a AtomicBool);
+        impl Drop for Turn<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, Ordering::Release);
+            }
+        }
+        let team = &self.team;
+        team.require_stream(stream)?;
+        let take_turn = || Ok((!self.busy.swap(true, Ordering::Acquire)).then(|| Turn(&self.busy)));
+        let _turn = team.platform().wait_for(
+            &"another thread's call of this communicator",
+            team.timeout(),
+            take_turn,
+        )?;
+        let mut usage = Usage::new();
+        buffers.iter().for_each(|&buffer| _ = usage.touch(buffer));
+        usage.serialize(&self.serial).depend_on(team.fate());
+        let mark = || stream.submit("Communicator", &usage, |_, _| Ok(()));
+        mark()?;
+        enqueue(&Crossing { span: self, node, stream, signature }).and_then(|()| mark()).inspect_err(
+            |error| {
+                team.abort(format_args!("it could queue only part of a collective: {error}"));
+            },
+        )
+    }
+
+    fn here(&self) -> usize {
+        self.seats[self.team.rank()].0
+    }
+
+    fn handler(&self, machine: usize, owner: usize) -> usize {
+        let ranks = &self.team.machines()[machine];
+        ranks[self.seats[owner].1 % ranks.len()]
+    }
+
+    /// The handlers of `owner` on the other machines.
+    fn remote_handlers(&self, owner: usize) -> impl Iterator<Item = usize> {
+        (0..self.team.machines().len())
+            .filter(|&machine| machine != self.here())
+            .map(move |machine| self.handler(machine, owner))
+    }
+
+    fn is_local(&self, rank: usize) -> bool {
+        self.seats[rank].0 == self.here()
+    }
+
+    fn slot(&self, index: usize, bytes: usize) -> Range<usize> {
+        index * self.slot_bytes..index * self.slot_bytes + bytes
+    }
+
+    /// Whether every rank's elements must reach the owner, as a machine's partial result would change the answer.
+    fn needs_all_inputs(&self, how: ReduceAs) -> bool {
+        use DataType::{BF16, F16, F32, F64};
+        match how.data_type {
+            // A machine's sum can overflow where the mean does not.
+            F16 if how.reduce == Reduce::Mean => true,
+            F16 | BF16 | F32 | F64 => self.deterministic,
+            _ => how.reduce == Reduce::Mean,
+        }
+    }
+}
+
+impl Crossing<'_> {
+    pub fn regular(&self, request: &Request<'_>) -> Result<()> {
+        self.compare()?;
+        let Request { input, output, root, piece, .. } = *request;
+        let (rank, size) = (self.span.team.rank(), self.span.team.size());
+        let pieces: Vec<_> =
+            (0..size).map(|owner| Part { owner, range: owner * piece..(owner + 1) * piece }).collect();
+        let whole = [Part { owner: root, range: 0..piece }];
+        let copy_in = |range| match request.in_place {
+            true => Ok(()),
+            false => self.stream.copy(&mut writable(output.slice(range)?), &input),
+        };
+        match (request.collective, request.elements.reduction) {
+            _ if piece == 0 => Ok(()),
+            (Collective::AllReduce, Some(how)) => {
+                let share = piece.div_ceil(size).max(BYTES_PER_OWNER).next_multiple_of(ALIGNMENT);
+                let starts = self.span.owners.iter().zip((0..piece).step_by(share));
+                let parts: Vec<_> = starts
+                    .map(|(&owner, start)| Part { owner, range: start..piece.min(start + share) })
+                    .collect();
+                let own =
+                    parts.iter().find(|part| part.owner == rank).map_or(0..0, |part| part.range.clone());
+                self.collect(output.slice(own)?, input, &parts, how)?;
+                self.spread(output, &parts)
+            }
+            (Collective::ReduceScatter, Some(how)) => self.collect(output, input, &pieces, how),
+            (_, Some(how)) => self.collect(output, input, &whole, how),
+            (Collective::AllGather, _) => {
+                copy_in(pieces[rank].range.clone()).and_then(|()| self.spread(output, &pieces))
+            }
+            (Collective::Broadcast, _) => (rank == root)
+                .then(|| copy_in(0..piece))
+                .transpose()
+                .and_then(|_| self.spread(output, &whole)),
+            _ if request.in_place => self.swap_in_place(output, piece),
+            _ => {
+                let ranges: Vec<_> = pieces.into_iter().map(|part| part.range).collect();
+                self.all_to_all(output, &ranges, input, &ranges)
+            }
+        }
+    }
+
+    /// In a checked team, every rank shows its call to every other.
+    pub fn compare(&self) -> Result<()> {
+        let team = &self.span.team;
+        if team.is_checked() && team.compares_signatures() { self.meet(0..team.size()) } else { Ok(()) }
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        self.compare()?;
+        self.node.barrier(self.stream)?;
+        if self.node.rank() == 0 {
+            self.meet(self.span.team.machines().iter().map(|ranks| ranks[0]))?;
+        }
+        self.node.barrier(self.stream)
+    }
+
+    fn meet(&self, ranks: impl Iterator<Item = usize>) -> Result<()> {
+        let data = self.span.scratch.slice(..0)?;
+        let messages: Vec<_> =
+            ranks.filter(|&peer| peer != self.span.team.rank()).map(|peer| Message { peer, data }).collect();
+        self.exchange(&messages, &messages)
+    }
+
+    fn exchange(&self, sends: &[Message<'_>], receives: &[Message<'_>]) -> Result<()> {
+        // SAFETY: as in `writable`.
+        unsafe { self.span.team.exchange(self.stream, self.signature, sends, receives) }
+    }
+
+    /// Messages between machines go first on every rank, so that a ring through several machines never locks.
+    pub fn pair(
+        &self,
+        send: Option<Message<'_>>,
+        receive: Option<Message<'_>>,
+        local: impl FnOnce(Option<Message<'_>>, Option<Message<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        let is_remote = |message: &Message<'_>| !self.span.is_local(message.peer);
+        self.exchange(send.filter(is_remote).as_slice(), receive.filter(is_remote).as_slice())?;
+        let [send, receive] = [send, receive].map(|message| {
+            message
+                .filter(|message| !is_remote(message))
+                .map(|message| Message { peer: self.span.seats[message.peer].1, ..message })
+        });
+        if send.is_some() || receive.is_some() { local(send, receive) } else { Ok(()) }
+    }
+
+    pub fn all_to_all(
+        &self,
+        output: View<'_, u8>,
+        from_each: &[Range<usize>],
+        input: View<'_, u8>,
+        to_each: &[Range<usize>],
+    ) -> Result<()> {
+        let span = self.span;
+        let remote = |buffer, ranges: &[Range<usize>]| -> Result<Vec<_>> {
+            let peers = (0..ranges.len()).filter(|&peer| !span.is_local(peer));
+            peers.map(|peer| Ok(Message { peer, data: View::slice(buffer, ranges[peer].clone())? })).collect()
+        };
+        let local = |ranges: &[Range<usize>]| -> Vec<_> {
+            span.team.machines()[span.here()].iter().map(|&peer| ranges[peer].clone()).collect()
+        };
+        self.node.all_to_all_v(
+            self.stream,
+            &mut writable(output),
+            &local(from_each),
+            &input,
+            &local(to_each),
+        )?;
+        self.exchange(&remote(input, to_each)?, &remote(output, from_each)?)
+    }
+
+    fn swap_in_place(&self, buffer: View<'_, u8>, piece: usize) -> Result<()> {
+        let (span, size) = (self.span, self.span.team.size());
+        for offset in (0..piece).step_by(span.slot_bytes) {
+            let bytes = span.slot_bytes.min(piece - offset);
+            let ranges: Vec<_> =
+                (0..size).map(|peer| peer * piece + offset..peer * piece + offset + bytes).collect();
+            let slots: Vec<_> = (0..size).map(|peer| span.slot(peer, bytes)).collect();
+            self.all_to_all(span.scratch.view(), &slots, buffer, &ranges)?;
+            for (range, slot) in ranges.into_iter().zip(slots) {
+                self.stream.copy(&mut writable(buffer.slice(range)?), &span.scratch.slice(slot)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reduces each part of all ranks' `input` into its owner's `output`. A rank owns at most one part.
+    fn collect(
+        &self,
+        output: View<'_, u8>,
+        input: View<'_, u8>,
+        parts: &[Part],
+        how: ReduceAs,
+    ) -> Result<()> {
+        let span = self.span;
+        let longest = parts.iter().map(|part| part.range.len()).max().unwrap_or(0);
+        for offset in (0..longest).step_by(span.slot_bytes) {
+            let step = |Part { owner, range }: &Part| Part {
+                owner: *owner,
+                range: range.start + offset..range.end.min(range.start + offset + span.slot_bytes),
+            };
+            let parts: Vec<_> = parts.iter().map(step).filter(|part| !part.range.is_empty()).collect();
+            let bytes =
+                parts.iter().find(|part| part.owner == span.team.rank()).map_or(0, |part| part.range.len());
+            let pieces = match span.needs_all_inputs(how) {
+                true => self.bring_inputs(input, &parts, bytes)?,
+                false => self.bring_partials(input, &parts, bytes, how)?,
+            };
+            if bytes > 0 {
+                self.fold(output.slice(offset..offset + bytes)?, pieces, how)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills a slot of each owner for every rank, and returns how many that is. This rank's part has `bytes`.
+    fn bring_inputs(&self, input: View<'_, u8>, parts: &[Part], bytes: usize) -> Result<usize> {
+        let (span, size) = (self.span, self.span.team.size());
+        let mut to_each = vec![0..0; size];
+        parts.iter().for_each(|part| to_each[part.owner] = part.range.clone());
+        let from_each: Vec<_> = (0..size).map(|peer| span.slot(peer, bytes)).collect();
+        self.all_to_all(span.scratch.view(), &from_each, input, &to_each).map(|()| size)
+    }
+
+    /// As [`bring_inputs`](Self::bring_inputs), with a slot for every machine.
+    fn bring_partials(
+        &self,
+        input: View<'_, u8>,
+        parts: &[Part],
+        bytes: usize,
+        how: ReduceAs,
+    ) -> Result<usize> {
+        let (span, rank, here) = (self.span, self.span.team.rank(), self.span.here());
+        let partial = if how.reduce == Reduce::Mean { Reduce::Sum.on(how.data_type) } else { how };
+        let mut sends = Vec::new();
+        for Part { owner, range } in parts {
+            let handler = span.handler(here, *owner);
+            let index = if *owner == rank { here } else { span.team.size() + owner };
+            let data = span.scratch.slice(span.slot(index, range.len()))?;
+            self.node.reduce(
+                self.stream,
+                &mut writable(data),
+                &input.slice(range.clone())?,
+                partial,
+                span.seats[handler].1,
+            )?;
+            if handler == rank && *owner != rank {
+                sends.push(Message { peer: *owner, data });
+            }
+        }
+        let receive = |peer: usize| {
+            Ok(Message { peer, data: span.scratch.slice(span.slot(span.seats[peer].0, bytes))? })
+        };
+        let receives =
+            span.remote_handlers(rank).filter(|_| bytes > 0).map(receive).collect::<Result<Vec<_>>>()?;
+        self.exchange(&sends, &receives).map(|()| span.team.machines().len())
+    }
+
+    fn fold(&self, output: View<'_, u8>, pieces: usize, how: ReduceAs) -> Result<()> {
+        const THREADS: u32 = 256;
+        let span = self.span;
+        let [pieces, bytes, ranks] = [pieces, output.len(), span.team.size()].map(|count| count as u32);
+        let blocks = (bytes / how.data_type.size() as u32)
+            .div_ceil(THREADS)
+            .min(2 * span.team.device().info().multiprocessors);
+        let (data_type, operation) = (how.data_type as u8, how.reduce as u8);
+        // SAFETY: each of the first `pieces` slots has as many bytes as the output.
+        unsafe {
+            self.stream.launch(
+                &span.fold,
+                Launch::new(blocks, THREADS),
+                &[&output, &span.scratch, &span.slot_bytes, &pieces, &bytes, &data_type, &operation, &ranks],
+            )
+        }
+    }
+
+    /// Copies each part of `buffer` from its owner to all ranks.
+    fn spread(&self, buffer: View<'_, u8>, parts: &[Part]) -> Result<()> {
+        let (span, rank, here) = (self.span, self.span.team.rank(), self.span.here());
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        for Part { owner, range } in parts {
+            let data = buffer.slice(range.clone())?;
+            if *owner == rank {
+                sends.extend(span.remote_handlers(rank).map(|peer| Message { peer, data }));
+            } else if span.handler(here, *owner) == rank {
+                receives.push(Message { peer: *owner, data });
+            }
+        }
+        self.exchange(&sends, &receives)?;
+        parts.iter().filter(|_| self.node.size() > 1).try_for_each(|Part { owner, range }| {
+            let root = span.seats[span.handler(here, *owner)].1;
+            self.node.broadcast_in_place(self.stream, &mut writable(buffer.slice(range.clone())?), root)
+        })
+    }
+}
