@@ -28,7 +28,7 @@ impl Case {
                 return skip("it needs processes of its own");
             }
             let team = join((self.needs.team_options)(TeamOptions::new().timeout(PATIENCE)))?;
-            team.set_timeout(self.needs.team_timeout);
+            team.set_timeout(self.needs.team_timeout.unwrap_or(PATIENCE));
             let request = Request {
                 case: self.name().to_owned(),
                 seed: 0,

@@ -49,6 +49,8 @@ pub(crate) struct Call<'a> {
     span: Option<&'a Span>,
     /// Whether this value began the call, and so ends it.
     is_first: bool,
+    /// Whether all machines have had an error already, after which some may have left the call.
+    has_failed: AtomicBool,
 }
 
 /// Each rank's message.
@@ -86,7 +88,7 @@ impl Board {
             let cause = "this rank is inside another collective call of the team; make them one at a time";
             return Err(Error::new(ErrorKind::InvalidState, cause));
         }
-        Ok(Call { board: self, name, span, is_first: true })
+        Ok(Call { board: self, name, span, is_first: true, has_failed: AtomicBool::new(false) })
     }
 }
 
@@ -105,12 +107,16 @@ impl Call<'_> {
 
     /// The same call, for steps that only this machine's ranks take.
     pub(super) fn on_node(&self) -> Self {
-        Self { span: None, is_first: false, ..*self }
+        Self { span: None, is_first: false, has_failed: AtomicBool::new(false), ..*self }
     }
 
     /// Makes the outcome of steps [on the node](Self::on_node) that of all machines.
     pub(super) fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
-        if self.span.is_some() { self.agree(outcome) } else { outcome }
+        if self.span.is_some() && !self.has_failed.load(Ordering::Relaxed) {
+            self.agree(outcome)
+        } else {
+            outcome
+        }
     }
 
     /// How many rounds the team has had, which is the same on all ranks of a machine.
@@ -133,7 +139,9 @@ impl Call<'_> {
     /// As [`gather`](Self::gather), for messages of any lengths.
     pub fn gather_bytes(&self, outcome: Result<&[u8]>) -> Result<Messages> {
         if let Some(span) = self.span {
-            return self.gather_across(span, outcome);
+            return self
+                .gather_across(span, outcome)
+                .inspect_err(|_| self.has_failed.store(true, Ordering::Relaxed));
         }
         let refusal;
         let (message, flag) = match outcome {
@@ -157,9 +165,9 @@ impl Call<'_> {
 
     /// Each machine gathers, their first ranks swap what they have, and each machine hands the whole out.
     fn gather_across(&self, span: &Span, outcome: Result<&[u8]>) -> Result<Messages> {
-        let (health, node) = (&self.board.health, self.on_node());
+        let (health, mut node) = (&self.board.health, self.on_node());
         // The names are compared at the end, so that a machine whose ranks differ still serves the others.
-        let node = Self { name: "a collective call", ..node };
+        node.name = "a collective call";
         let label = encode(&(self.name, outcome.as_ref().err()))?;
         let here = node.gather_bytes(Ok(&frame([&label[..], outcome.unwrap_or_default()])))?;
         let all = match health.rank {

@@ -179,6 +179,8 @@ impl Control {
 
     /// Wakes what a simulator has parked on a word that the host has just changed.
     pub fn stored(&self, word: PinnedWord<'_>) {
+        // A clean-up thread may have started before the team did.
+        self.adopt();
         self.platform.inspect(|inspector| inspector.host_store(word.address));
     }
 
