@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use symgpu_conformance::Outcome;
+use symgpu_conformance::{Case, Outcome};
 use symgpu_hal::{ErrorKind, Platform, Result, Team, TeamOptions};
 use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::Mock;
@@ -119,12 +119,31 @@ fn traffic(platform: &Platform, world: &SimpleCommunicator) -> Result<()> {
     Ok(())
 }
 
+/// Why a case does not apply between hosts, if it does not.
+fn excuse(case: &Case) -> Option<&'static str> {
+    match case.name() {
+        _ if case.ranks_near(4) > 4 => Some("it needs more ranks"),
+        name if name.contains("multicast") || name.contains("switch") => {
+            Some("multicast stays on one machine")
+        }
+        "collective::an_abort_ends_a_send" => Some("MPI completes a short send with no receiver"),
+        _ => None,
+    }
+}
+
 fn cases(platform: &Platform, world: &SimpleCommunicator, filter: &str) -> Result<ExitCode> {
     let mut counts = [0; 3];
     let chosen = |name: &str| name.starts_with("collective::") && name.contains(filter);
     for case in symgpu_conformance::cases().iter().filter(|case| chosen(case.name())) {
+        if let Some(reason) = excuse(case) {
+            counts[1] += 1;
+            if world.rank() == 0 {
+                println!("skipped {} {reason}", case.name());
+            }
+            continue;
+        }
         // A smaller team still has a rank on each host.
-        let members = &[0, 2, 1, 3][..case.ranks_near(4).min(4)];
+        let members = &[0, 2, 1, 3][..case.ranks_near(4)];
         let communicator = split(world, members.contains(&world.rank()).into(), 0);
         let result = members.contains(&world.rank()).then(|| {
             case.run_on(platform, |options| symgpu_mpi::team_with(platform, &communicator, &options))

@@ -25,7 +25,7 @@ impl Case {
         let verdict = catch(|| {
             let Body::Team(body) = &self.body else { return skip("it forms its own teams") };
             if self.needs.destructive || self.needs.large || self.needs.processes == Some(false) {
-                return skip("it needs processes of its own");
+                return skip("it kills a rank, uses over 2 GiB or needs threads");
             }
             let team = join((self.needs.team_options)(TeamOptions::new().timeout(PATIENCE)))?;
             team.set_timeout(self.needs.team_timeout.unwrap_or(PATIENCE));

@@ -58,8 +58,9 @@ pub(super) struct Rank {
 impl Drop for Rank {
     fn drop(&mut self) {
         let health = &self.board.health;
-        // `Team::threads` aborts its teams itself, once the rank has unwound.
-        if std::thread::panicking() && self.lineage.family.is_none() {
+        // Under a simulator `Team::threads` aborts a little later, so that peers can run the race behind the panic.
+        let aborts_later = || self.lineage.family.is_some() && health.control.platform.host().takes_turns();
+        if std::thread::panicking() && !aborts_later() {
             health.fail(aborted(health.name(health.rank), "it panicked"));
         }
         health.abandon();

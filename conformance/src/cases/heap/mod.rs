@@ -245,8 +245,8 @@ fn a_panicking_rank_leaves_its_copy_mapped(cx: &Context, team: Team) -> Verdict 
     team.host_barrier()?;
     cx.pause();
     hold.release();
-    // `Team::threads` would abort only for a panic that ends the rank.
-    if cx.has_processes() {
+    // A simulator leaves the abort to `Team::threads`, which never sees this panic.
+    if !cx.platform().backend().host().takes_turns() {
         stream.synchronize().fails_with(ErrorKind::Aborted)?.mentions(&["rank 0", "panicked"])?;
     }
     drop(part);
