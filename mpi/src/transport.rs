@@ -202,9 +202,10 @@ impl Drop for Duplicate {
             return;
         }
         // Where MPI cannot be called, it frees the duplicate when it ends.
-        // SAFETY: the duplicate is ours, and has no request.
         let _ = with_mpi(|| {
-            require_this_thread().and_then(|()| check(unsafe { ffi::MPI_Comm_free(&mut *communicator) }))
+            require_this_thread()?;
+            // SAFETY: the duplicate is ours, and has no request.
+            check(unsafe { ffi::MPI_Comm_free(&mut *communicator) })
         });
     }
 }

@@ -120,7 +120,6 @@ impl<T: Pod> std::fmt::Debug for Symmetric<'_, T> {
 }
 
 /// The segment that holds `view`, if it is symmetric.
-
 pub(crate) fn segment_of<'a, T: Pod>(view: View<'a, T>) -> Option<&'a Arc<Segment>> {
     view.allocation().owner::<Block>().map(|block| &block.segment)
 }

@@ -68,7 +68,6 @@ impl Ledger {
     }
 
     /// The segment of the live block that holds all of this range of the local copy.
-
     pub fn segment_holding(&self, local: Address, bytes: u64) -> Option<&Arc<Segment>> {
         self.segments.iter().enumerate().find_map(|(number, held)| {
             let (segment, _) = held.as_ref()?;

@@ -86,7 +86,7 @@ impl Recruits<'_> {
         // With a transport to fall back on, the vendor's failure is only a vote against it.
         let may_fall_back = wanted == Engine::Auto && channel.is_some();
         let vote = streams.as_ref().map(|_| ()).map_err(Error::clone);
-        let outcome = hosts.as_ref().map_err(Error::clone).and_then(|_| match vote {
+        let outcome = hosts.as_ref().map_err(Error::clone).and(match vote {
             Err(error) if !may_fall_back => Err(error),
             vote => Ok(Word::Opened(vote)),
         });
