@@ -8,7 +8,6 @@
 #include "symgpu/signal.cuh"
 #include "symgpu/barrier.cuh"
 
-#include "symgpu/copies.cuh"
 #include "symgpu/dma.cuh"
 #include "symgpu/multicast.cuh"
 #include "symgpu/one_sided.cuh"

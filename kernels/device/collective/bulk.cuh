@@ -106,7 +106,8 @@ struct CopyTiles {
       u32 piece = (tile + job.call.team.rank) % pieces;
       u64 offset = u64(tile / pieces) * COPY_TILE;
       auto to = [&](u32 i) { return targets[piece + i] + offset; };
-      copy_tile(sources[piece] + offset, to, pieces == 1 ? job.targets.count : 1, u32(lesser(job.bytes - offset, COPY_TILE)));
+      u32 bytes = u32(lesser(job.bytes - offset, COPY_TILE));
+      copy_tile(sources[piece] + offset, to, pieces == 1 ? job.targets.count : 1, bytes);
     });
   }
 };

@@ -51,7 +51,8 @@ SYMGPU_FN bool agree(const Team& team, u64 ours, u64 theirs, u32 peer) {
   u64 differ = ours ^ theirs;
   if (LIKELY(differ == 0)) return true;
   // From the top: collective, type, reduction, root, count, algorithm, buffers.
-  u32 field = 1 + !(differ >> 60) + !(differ >> 56) + !(differ >> 53) + !(differ >> 47) + !(differ >> 25) + !(differ >> 22);
+  u32 field = 1 + !(differ >> 60) + !(differ >> 56) + !(differ >> 53) + !(differ >> 47) +
+              !(differ >> 25) + !(differ >> 22);
   team.fail(Cause::Mismatch, peer, field);
   return false;
 }
@@ -113,7 +114,9 @@ class Meeting {
  private:
   SYMGPU_FN bool is_greeter() const { return threadIdx.x < call.team.size; }
 
-  SYMGPU_FN u64* peers_word(u32 meeting) const { return displaced(greetings(call, meeting) + call.team.rank, distance); }
+  SYMGPU_FN u64* peers_word(u32 meeting) const {
+    return displaced(greetings(call, meeting) + call.team.rank, distance);
+  }
 
   SYMGPU_FN bool await(u32 meeting) const {
     u64* word = greetings(call, meeting) + threadIdx.x;

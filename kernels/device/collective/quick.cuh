@@ -91,7 +91,7 @@ SYMGPU_FN void quick_collective(const Quick& job) {
   u32 peer = threadIdx.x - (blockDim.x - WARP_SIZE);
   if (LIKELY(works)) {
     Pair chunks[QUICK_RANKS];
-    if (collect(team, mailbox + threadIdx.x, job.receive_from, round, Finisher::ABSENT, chunks)) {
+    if (collect(team, mailbox + threadIdx.x, 0, job.receive_from, round, Finisher::ABSENT, chunks)) {
       Finisher::finish(job, chunks, job.output + offset);
     }
   } else if (peer < team.size) {

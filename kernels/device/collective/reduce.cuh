@@ -54,7 +54,9 @@ struct Partial {
   SYMGPU_FN Chunk<N> finish(Reduction how) {
     using Wide = typename Element<T>::Wide;
     Chunk<N> chunk = {};
-    if (!LIKELY(how.operation != Operation::Mean)) absorb<T>(chunk, [=](Wide sum, Wide) { return sum / Wide(how.ranks); });
+    if (!LIKELY(how.operation != Operation::Mean)) {
+      absorb<T>(chunk, [=](Wide sum, Wide) { return sum / Wide(how.ranks); });
+    }
 #pragma unroll
     for (u32 lane = 0; lane < 4 * N / sizeof(T); lane++) {
       Wide result = Element<Wide>::widen(lane_bits<sizeof(Wide)>(words, lane));

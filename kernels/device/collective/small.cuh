@@ -17,9 +17,11 @@ SYMGPU_FN Packet* mailbox_of(Packet* mailboxes, const Team& team, u32 round) {
   return mailboxes + (blockIdx.x * 2 + (round & 1)) * team.size * MAILBOX_SLOTS;
 }
 
-// Waits for the packets of the ranks whose bits are set in `ranks`, and gives the other chunks `absent` words.
+// Waits for the packets of rank `first + i` for each bit i of `ranks`, and gives the other chunks `absent` words.
 template <u32 N>
-SYMGPU_FN bool collect(const Team& team, const Packet* slot, u32 ranks, u32 round, u32 absent, Pair (&chunks)[N]) {
+SYMGPU_FN bool collect(const Team& team, const Packet* slot, u32 first, u32 ranks, u32 round, u32 absent,
+                       Pair (&chunks)[N]) {
+  slot += first * MAILBOX_SLOTS;
   Packet packets[N];
 #pragma unroll
   for (Packet& packet : packets) packet = Packet::of({{absent, absent}}, round);
@@ -30,8 +32,12 @@ SYMGPU_FN bool collect(const Team& team, const Packet* slot, u32 ranks, u32 roun
 #pragma unroll
     for (const Packet& packet : packets) stale |= packet.staleness(round);
     if (stale == 0) break;
-    // Only the greeters know which rank is late, so they get to time out first.
-    if (deadline.expired(team, NO_PEER, 2)) return false;
+    u32 late = NO_PEER;
+    if (deadline.is_due()) {
+#pragma unroll
+      for (u32 i = 0; i < N; i++) late = packets[i].staleness(round) == 0 ? late : first + i;
+    }
+    if (deadline.expired(team, late)) return false;
   }
 #pragma unroll
   for (u32 i = 0; i < N; i++) chunks[i] = packets[i].data();
@@ -82,7 +88,7 @@ struct Fold {
     for (u32 first = 0; first < job.receive.count; first += Reducer::GROUP) {
       Pair chunks[Reducer::GROUP];
       u32 ranks = (1u << lesser(job.receive.count - first, Reducer::GROUP)) - 1;
-      if (!collect(job.call.team, slot + first * MAILBOX_SLOTS, ranks, round, Reducer::ABSENT, chunks)) return;
+      if (!collect(job.call.team, slot, first, ranks, round, Reducer::ABSENT, chunks)) return;
       reducer.absorb(chunks, first, job.reduction);
     }
     store_chunk(job.receive.buffer + offset, job.bytes - offset, reducer.finish(job.reduction));

@@ -120,7 +120,8 @@ class Endpoint {
     for (u32 slot = threadIdx.x - WARP_SIZE; threadIdx.x >= WARP_SIZE && arrived && slot * sizeof(Pair) < eager_bytes();
          slot += blockDim.x - WARP_SIZE) {
       u32 offset = slot * sizeof(Pair);
-      arrived = deliver_packet(team, mailbox + slot, u32(message), transfer.peer, transfer.buffer + offset, eager_bytes() - offset);
+      u8* to = transfer.buffer + offset;
+      arrived = deliver_packet(team, mailbox + slot, u32(message), transfer.peer, to, eager_bytes() - offset);
     }
     expire_old_packets(mailbox, EAGER_PACKETS, u32(message));
     if (!sync_block_all(arrived)) return false;
@@ -170,7 +171,9 @@ class Endpoint {
       if (threadIdx.x == 0) {
         Lane& invitation = *global(&there.lane());
         const u64* distances = global(direct ? transfer.distances : job.scratch.distances);
-        invitation.address = reinterpret_cast<u64>(direct ? transfer.buffer : slot) + distances[team.size + transfer.peer];
+        // The second half of a row of distances turns an address here into the one that a peer uses.
+        u8* target = direct ? transfer.buffer : slot;
+        invitation.address = reinterpret_cast<u64>(target) + distances[team.size + transfer.peer];
         invitation.tiles = direct ? 0 : job.slot_tiles;
         invitation.signature = transfer.signature;
         u64 invited = ++lane.invited;

@@ -17,7 +17,8 @@ struct Symmetric {
   // This rank's copy.
   T* local;
   // The segment's row of the heap's table, in device memory, written once before any kernel gets it. For each
-  // rank: where this rank maps that rank's segment, minus where it maps its own, modulo 2^64.
+  // rank: where this rank maps that rank's segment, minus where it maps its own, modulo 2^64. Then, for each
+  // rank: where that rank maps the segment of this one, minus where this one does.
   const u64* distances;
 
   // The copy of `rank`, which must be in the team.
@@ -81,7 +82,8 @@ struct Team {
   // Fails the team, unless it has failed already. The kernel should then return.
   SYMGPU_FN void fail(Cause cause, u32 peer = NO_PEER, u32 detail = 0) const {
     // PCIe may lack atomics. Two failures at the same moment race, and either is a true first.
-    if (load_relaxed(status) == 0) store_relaxed(status, u64(detail) << 32 | (peer & 0xff) << 16 | rank << 8 | u32(cause));
+    u64 failure = u64(detail) << 32 | (peer & 0xff) << 16 | rank << 8 | u32(cause);
+    if (load_relaxed(status) == 0) store_relaxed(status, failure);
     fence();
     store_relaxed<Scope::Device>(state.local + GRID_WORDS - 1, 1);
   }
@@ -98,6 +100,9 @@ static_assert(sizeof(Symmetric<u8>) == 16 && sizeof(Team) == 40, "the host mirro
 // Bounds a polling loop: `for (Deadline deadline; !ready();) if (deadline.expired(team)) return false;`
 class Deadline {
  public:
+  // Whether the next `expired` does more than count, for a caller to whom naming the peer is costly.
+  SYMGPU_FN bool is_due() const { return __builtin_expect((polls + 1) % POLLS_PER_CHECK == 0, false); }
+
   // Whether to give up, because the team has failed or because the wait for `peer` just timed out.
   // The wait may take `patience` times the team's timeout.
   SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER, u32 patience = 1) {
@@ -111,12 +116,13 @@ class Deadline {
     bool asks = u32(waited >> 21) - asked > blockIdx.x % 16;
     if (asks && team.failed()) return true;
     if (asks) asked = u32(waited >> 21);
+    bool peer_left = peer != NO_PEER && peer == departed;
     if (peer_left || waited / patience >= team.timeout_ns) {
       team.fail(peer_left ? Cause::PeerLeft : Cause::Timeout, peer);
       return true;
     }
     // What it wrote before it left may still end the wait, so the caller polls on until the next check.
-    peer_left = asks && peer != NO_PEER && load_acquire(team.status + 1 + peer) >= GONE;
+    if (asks && peer != NO_PEER && load_acquire(team.status + 1 + peer) >= GONE) departed = peer;
     return false;
   }
 
@@ -126,7 +132,7 @@ class Deadline {
   u32 polls = 0;
   u32 asked = 0;
   u64 start = 0;
-  bool peer_left = false;
+  u32 departed = NO_PEER;
 };
 
 }  // namespace symgpu

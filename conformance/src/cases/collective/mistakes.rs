@@ -68,7 +68,7 @@ pub fn cases() -> Vec<Case> {
         on_team!(11, wrong_options_give_every_rank_an_error),
         on_team!(13, a_late_rank_fails_the_team_for_good)
             .ranks(2)
-            .team_timeout(Duration::from_secs(2))
+            .expects_timeouts()
             .unchecked(),
     ];
     for (what, word, call) in DISAGREEMENTS {

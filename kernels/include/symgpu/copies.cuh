@@ -1,2 +1,0 @@
-// Copies within a device.
-#pragma once
