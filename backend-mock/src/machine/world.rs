@@ -185,18 +185,23 @@ impl World {
         }
     }
 
-    /// Keeps the first race. The ones after it mostly follow from it, so checking ends there.
+    /// Keeps the race. The checker reports only the first.
     pub fn judge(&mut self, verdict: Result<(), Box<Race>>) {
         if let Err(race) = verdict
             && self.checks.races
         {
             self.report(Finding::Race(race));
-            self.checker = None;
         }
     }
 
-    /// Reports a read of memory that nothing wrote. That is often the early side of a race, so it comes last.
+    /// Reports a read of memory that nothing wrote. That is often the early side of a race, so it comes last,
+    /// and after a race the checker only looks again for that one's cause.
     pub fn report_unwritten(&mut self) {
+        for finding in &mut self.findings {
+            if let (Finding::Race(race), Some(checker)) = (finding, &self.checker) {
+                return checker.reconsider(race);
+            }
+        }
         if let Some(read) =
             self.checker.as_mut().and_then(Checker::take_unwritten).filter(|_| self.checks.unwritten)
         {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symgpu_ptx::{AccessKind as Instruction, Lanes, WARP_SIZE};
+use symgpu_ptx::{AccessKind as Instruction, Ordering, WARP_SIZE};
 
 use super::clock::Clock;
 use super::diagnose::{Contact, Trail, diagnose};
@@ -21,7 +21,8 @@ pub(crate) struct Target {
     pub region: RegionId,
     pub offset: u64,
     /// It is a store of the bytes that memory already holds. Threads of one kernel may all store one
-    /// value (`if (match) *found = 1`) without a report.
+    /// value (`if (match) *found = 1`) without a report. And such a store releases nothing, since no reader
+    /// can tell whether it has happened.
     pub same_value: bool,
 }
 
@@ -104,7 +105,7 @@ impl<'a> Visit<'a> {
             reader_lanes: 1 << lane,
             released: signal.map(|signal| signal.latest.clone()).unwrap_or_default(),
             reachable: offer.cloned().unwrap_or_default(),
-            stale: writer.is_in(start, writer_lane),
+            stale: writer.is_in(start, writer_lane) || signal.is_some_and(|signal| signal.repeated),
         });
     }
 
@@ -160,9 +161,12 @@ impl<'a> Visit<'a> {
                 .is_some_and(|(writer, writer_lane)| writer.same_warp(self.stamp) && writer_lane == lane)
     }
 
-    fn end_sequences(&self, region: &mut Region, bytes: Range<u64>, lane: u8) {
+    fn end_sequences(&self, region: &mut Region, bytes: Range<u64>, target: Target) {
         for offset in self.words(bytes) {
-            if region.signals.contains_key(&offset) && !self.continues(region, offset, lane) {
+            let Some(signal) = region.signals.get_mut(&offset) else { continue };
+            if target.same_value {
+                signal.repeated = true;
+            } else if !self.continues(region, offset, target.lane) {
                 region.signals.remove(&offset);
             }
         }
@@ -195,6 +199,7 @@ impl Checker {
         };
         let stamp = Stamp { run, block: 0, time: 1, phase: 0, line: 0, warp: 0, mode };
         let mut visit = Visit::new(&mut self.history, &stamp, None);
+        let target = Target { lane: 0, region, offset: bytes.start, same_value: mode.same_value };
         if mode.is_strong() && mode.effect.observes() {
             visit.note_contact(&mut state.trail, memory, bytes.start, 0, &state.clock);
             if let Some(signal) = memory.signals.get(&bytes.start).filter(|_| mode.acquires()) {
@@ -202,12 +207,12 @@ impl Checker {
             }
         }
         if mode.is_strong() && mode.effect.writes() {
-            visit.end_sequences(memory, bytes.clone(), 0);
+            visit.end_sequences(memory, bytes.clone(), target);
         }
         let actor = Actor { stamp: &stamp, lane: 0, common: &state.clock, own: &Clock::EMPTY, warp_phase: 0 };
-        let target = Target { lane: 0, region, offset: bytes.start, same_value: false };
+
         visit.check(memory, target, bytes.end - bytes.start, &actor);
-        if mode.releases() {
+        if mode.releases() && !target.same_value {
             state.clock.add_finished(agent.0, state.finished);
             visit.release(memory, bytes, &std::array::from_fn(|_| state.clock.clone()));
         }
@@ -234,24 +239,19 @@ impl Checker {
             ordering: access.ordering,
             scope: access.scope,
             element: access.element_size as u8,
+            same_value: false,
         };
         self.warp_access(id, access.site, mode, access.size.into(), targets)
     }
 
-    /// Checks one warp's instruction on its block's shared memory. `same_value` holds the lanes for which
-    /// [`Target::same_value`] is known to be true.
-    pub fn shared(
-        &mut self,
-        id: BlockId,
-        access: &symgpu_ptx::Access<'_>,
-        same_value: Lanes,
-    ) -> Result<(), Box<Race>> {
+    /// Checks one warp's instruction on its block's shared memory.
+    pub fn shared(&mut self, id: BlockId, access: &symgpu_ptx::Access<'_>) -> Result<(), Box<Race>> {
         let Some(region) = self.blocks.get(id.place).and_then(|block| block.shared) else { return Ok(()) };
         let target = |lane: usize| Target {
             lane: lane as u8,
             region,
             offset: access.addresses[lane],
-            same_value: same_value.0 >> lane & 1 == 1,
+            same_value: matches!(access.kind, Instruction::Store) && access.same_value.0 >> lane & 1 == 1,
         };
         let targets: SmallVec<[Target; WARP_SIZE]> = access.site.lanes.map(target).collect();
         self.global(id, access, &targets)
@@ -285,10 +285,23 @@ impl Checker {
                 }
             }
             if announces {
-                visit.end_sequences(memory, bytes.clone(), lane);
+                visit.end_sequences(memory, bytes.clone(), target);
             }
-            visit.check(memory, target, size, &block.actor(&stamp, lane));
-            if announces && let Some(released) = block.released(&stamp, lane) {
+            let actor = block.actor(&stamp, lane);
+            if mode.ordering == Ordering::Volatile && observes {
+                visit.check(
+                    memory,
+                    target,
+                    size,
+                    &Actor { own: &block.uncached_view(&stamp, lane), ..actor },
+                );
+            } else {
+                visit.check(memory, target, size, &actor);
+            }
+            if announces
+                && !target.same_value
+                && let Some(released) = block.released(&stamp, lane)
+            {
                 visit.release(memory, bytes, &released);
             }
         }
@@ -303,7 +316,18 @@ impl Checker {
         if self.unwritten.is_none() {
             self.unwritten = findings.unwritten.map(|finding| self.report(finding, stamp));
         }
-        findings.race.map_or(Ok(()), |finding| Err(self.report(finding, stamp)))
+        let Some(finding) = findings.race.filter(|_| self.first_race.is_none()) else { return Ok(()) };
+        let now = Past { stamp: stamp.clone(), lane: finding.lane, rewrite: finding.rewrite };
+        self.first_race = finding.earlier.clone().map(|earlier| (earlier, now));
+        Err(self.report(finding, stamp))
+    }
+
+    /// Looks again for the cause of the race that was reported, once the program has run on. An access
+    /// that is too early may well run before the signal that was meant to order it.
+    pub fn reconsider(&self, race: &mut Race) {
+        if let Some((first, second)) = self.first_race.as_ref().filter(|_| race.signal.is_none()) {
+            (race.cause, race.signal) = diagnose(first, second, self.agents.iter().map(|agent| &agent.trail));
+        }
     }
 
     fn report(&self, finding: Finding, stamp: &Stamp) -> Box<Race> {

@@ -98,6 +98,19 @@ impl Block {
         Actor { stamp, lane, common: &self.common.seen, own, warp_phase: warp.phase }
     }
 
+    /// What a volatile read follows. It passes by the caches that an acquire would empty, and CUDA's
+    /// documentation reads data that way after a relaxed flag, with no fence.
+    pub fn uncached_view(&self, stamp: &Stamp, lane: u8) -> Clock {
+        let mut view = self.actor(stamp, lane).own.clone();
+        let threads = self.warps[usize::from(stamp.warp)].threads.as_deref();
+        let own = threads.map(|threads| &threads[usize::from(lane)].knowledge);
+        own.into_iter()
+            .chain([&self.common])
+            .flat_map(|known| &known.observed)
+            .for_each(|clock| view.join(clock));
+        view
+    }
+
     /// Whether the last of `reads` adds nothing to the two before it, which are of the same bytes by lanes
     /// that know the same. Of two lanes, one is a stranger to any third access.
     pub fn repeats(&self, warp: u8, reads: &[Target]) -> bool {

@@ -104,7 +104,8 @@ pub(super) fn diagnose<'a>(
     }
     let synchronises =
         |stamp: &Stamp| stamp.mode.is_strong() && stamp.mode.effect != Effect::Read || stamp.mode.acquires();
-    let plain_beside_atomic = |plain: &Stamp, atomic: &Stamp| plain.is_kernel() && synchronises(atomic);
+    let plain_beside_atomic =
+        |plain: &Stamp, atomic: &Stamp| plain.is_kernel() && atomic.is_kernel() && synchronises(atomic);
     if plain_beside_atomic(a, b) || plain_beside_atomic(b, a) {
         return (Cause::NotAtomic, None);
     }
@@ -112,7 +113,7 @@ pub(super) fn diagnose<'a>(
     let mut best: Option<(Evidence, Cause, &Contact)> = None;
     for trail in trails {
         for (sender, receiver) in [(first, second), (second, first)] {
-            let reaches = |contact: &&Contact| may_precede(&contact.reader, &receiver.stamp);
+            let reaches = |contact: &&Contact| may_precede(contact, receiver);
             let mut latest = true;
             for contact in trail.contacts.iter().rev().filter(reaches) {
                 let Some((evidence, cause)) = explain(contact, trail, sender, receiver, latest) else {
@@ -130,6 +131,13 @@ pub(super) fn diagnose<'a>(
     let needed = if a.same_block(b) { Evidence::Weak } else { Evidence::Early };
     match best.filter(|(evidence, ..)| *evidence >= needed) {
         Some((_, cause, contact)) => {
+            // A queue runs behind whoever feeds it, so what was meant to wait for it lacks a flush.
+            let queued = [a, b].into_iter().find(|side| side.run.agent.kind == AgentKind::Queue);
+            let cause = match (cause, queued) {
+                (Cause::SignalBeforeData, Some(_)) => Cause::MissingFlush,
+                (Cause::BufferReused, Some(side)) if !side.mode.effect.writes() => Cause::MissingFlush,
+                _ => cause,
+            };
             let side = |stamp, lanes: u32| Access::new(stamp, lanes.trailing_zeros() as u8);
             (
                 cause,
@@ -150,10 +158,12 @@ pub(super) fn diagnose<'a>(
     }
 }
 
-/// Whether the rank that made `access` may have meant it to come after `read`.
-fn may_precede(read: &Stamp, access: &Stamp) -> bool {
+/// Whether the rank that made `access` may have meant it to come after the contact.
+fn may_precede(contact: &Contact, access: &Past) -> bool {
+    let (read, lane, access) = (&contact.reader, access.lane, &access.stamp);
     if read.same_run(access) {
-        return !read.same_block(access) || !precedes_in_block(access, read);
+        let same_thread = read.same_warp(access) && contact.reader_lanes >> lane & 1 == 1;
+        return !read.same_block(access) || access.time > if same_thread { read.time } else { read.phase };
     }
     read.run.agent.rank == access.run.agent.rank
         && (read.run.started < access.run.started)
@@ -220,9 +230,7 @@ fn explain(
     if writes && sender.rewrite && (after || data.same_run(signal)) {
         return Some((Evidence::EarlyForWrite, Cause::BufferReused));
     }
-    if to.agent.kind == AgentKind::Queue && from.agent.rank == to.agent.rank && after {
-        return Some((Evidence::Unordered, Cause::MissingFlush));
-    }
+
     Some(match (after, writes) {
         (true, true) => (Evidence::EarlyForWrite, Cause::SignalBeforeData),
         (true, false) => (Evidence::Early, Cause::SignalBeforeData),

@@ -90,12 +90,19 @@ pub(crate) struct Mode {
     pub(super) scope: Scope,
     /// The bytes that a strong access keeps together.
     pub(super) element: u8,
+    /// [`Target::same_value`](super::Target::same_value), for an access that is not a kernel's.
+    pub(super) same_value: bool,
 }
 
 impl Mode {
     /// A plain read, of any length.
-    pub const READ: Self =
-        Self { effect: Effect::Read, ordering: Ordering::Weak, scope: Scope::Cta, element: 1 };
+    pub const READ: Self = Self {
+        effect: Effect::Read,
+        ordering: Ordering::Weak,
+        scope: Scope::Cta,
+        element: 1,
+        same_value: false,
+    };
     /// A plain write, of any length.
     pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };
 
@@ -106,7 +113,12 @@ impl Mode {
             AccessKind::Write => Effect::Write,
             AccessKind::Update => Effect::Update,
         };
-        Self { effect, ordering, scope: Scope::Sys, element: bytes }
+        Self { effect, ordering, scope: Scope::Sys, element: bytes, same_value: false }
+    }
+
+    /// Says whether an atomic store writes what the word already holds.
+    pub fn same_value(self, same_value: bool) -> Self {
+        Self { same_value, ..self }
     }
 
     pub(super) fn is_strong(self) -> bool {

@@ -38,7 +38,7 @@ pub(crate) use self::clock::Clock;
 use self::diagnose::Trail;
 use self::event::Run;
 pub(crate) use self::event::{Agent, Mode, Operation};
-use self::history::{Cell, History};
+use self::history::{Cell, History, Past};
 pub(crate) use self::memory::RegionId;
 use self::memory::{Region, Table};
 pub use self::report::{Access, AccessKind, AgentKind, Cause, KernelThread, Race};
@@ -68,6 +68,8 @@ pub(crate) struct Checker {
     /// Numbers runs and blocks.
     serial: u64,
     unwritten: Option<Box<Race>>,
+    /// Only this one is reported: later ones mostly follow from it.
+    first_race: Option<(Past, Past)>,
 }
 
 impl Checker {
@@ -79,6 +81,7 @@ impl Checker {
             history: History::new(),
             serial: 0,
             unwritten: None,
+            first_race: None,
         }
     }
 

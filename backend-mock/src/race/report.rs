@@ -128,7 +128,10 @@ impl Cause {
                 "use atomics, split the kernel, or make all its blocks meet between the accesses; a signal speaks \
                  only for the blocks that its sender has met",
             ),
-            Self::Unwritten => ("read of memory that nothing wrote", "write or zero the memory first"),
+            Self::Unwritten => (
+                "read of memory that nothing wrote",
+                "write or zero the memory first; if the value is never used, turn off Checks::unwritten",
+            ),
         }
     }
 }

@@ -27,13 +27,15 @@ pub(super) struct Signal {
     blocks: SmallVec<[(BlockId, Clock); 1]>,
     /// The latest release at whatever scope, to explain a race with.
     pub latest: Clock,
+    /// The value was stored again since.
+    pub repeated: bool,
 }
 
 impl Signal {
     pub fn release(&mut self, writer: &Stamp, block: Option<BlockId>, released: &ByScope) {
         let [to_block, to_device, to_system] = released;
         let agent = &writer.run.agent;
-        self.latest = to_block.clone();
+        (self.latest, self.repeated) = (to_block.clone(), false);
         self.system.join(to_system);
         if agent.kind != AgentKind::Host && !to_device.is_empty() {
             match self.devices.iter_mut().find(|(other, _)| other.shares_device_with(agent)) {

@@ -205,7 +205,7 @@ impl Hook for WarpHook<'_, '_> {
 
     fn shared(&mut self, access: &Access<'_>) -> Result<(), Denied> {
         if let Some((checker, block)) = self.checker() {
-            let verdict = checker.shared(block, access, Lanes(0));
+            let verdict = checker.shared(block, access);
             self.context.world.judge(verdict);
         }
         Ok(())

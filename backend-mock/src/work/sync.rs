@@ -134,9 +134,18 @@ impl WriteWord {
     pub(super) fn write(&self, context: &mut Context<'_>, operation: &str) -> Outcome<()> {
         let (place, host) = locate_word(context, operation, self.address)?;
         // SAFETY: the word is mapped and aligned.
-        unsafe { word::store(host, 8, self.value.into()) };
+        let same = unsafe {
+            let same = word::load(host, 8) == self.value.into();
+            word::store(host, 8, self.value.into());
+            same
+        };
         context.world.writes += 1;
-        context.observe(operation, Mode::atomic(AccessKind::Write, Ordering::Release, 8), place, 8);
+        context.observe(
+            operation,
+            Mode::atomic(AccessKind::Write, Ordering::Release, 8).same_value(same),
+            place,
+            8,
+        );
         context.trace_signal(place, false, true);
         Ok(())
     }

@@ -104,6 +104,17 @@ fn signals_order_ranks_and_their_misuses_are_told_apart() {
 }
 
 #[test]
+fn storing_the_value_that_a_signal_holds_announces_nothing() {
+    let mut bench = Bench::new();
+    let (sender, receiver) = (bench.stream(0), bench.stream(1));
+    bench.signal(sender, 0);
+    bench.copy(sender, Mode::WRITE, 64..128).unwrap();
+    bench.copy(sender, Mode::atomic(AccessKind::Write, Ordering::Release, 8).same_value(true), 0..8).unwrap();
+    bench.wait(receiver, 0);
+    assert_eq!(cause(bench.copy(receiver, Mode::READ, 64..128)), Some(Cause::StaleSignal));
+}
+
+#[test]
 fn a_fill_ends_a_release_sequence() {
     let mut bench = Bench::new();
     let (sender, receiver) = (bench.stream(0), bench.stream(1));

@@ -19,7 +19,7 @@ fn cause(checked: Checked) -> Option<Cause> {
 }
 
 fn strong(effect: Effect, ordering: Ordering, scope: Scope) -> Mode {
-    Mode { effect, ordering, scope, element: 8 }
+    Mode { effect, ordering, scope, element: 8, same_value: false }
 }
 
 /// One lane of a block, or with `lanes` several of one warp.
@@ -65,6 +65,12 @@ impl Bench {
         Operation { name: name.into(), caller: None, in_graph: false, enqueued: self.enqueued }
     }
 
+    /// Lets the checker report another race.
+    fn forgive(&mut self, checked: Checked) -> Checked {
+        self.checker.first_race = None;
+        checked
+    }
+
     fn edge(&mut self, from: AgentId, to: AgentId) {
         let clock = self.checker.snapshot(from);
         self.checker.acquire(to, &clock);
@@ -72,7 +78,8 @@ impl Bench {
 
     fn copy(&mut self, agent: AgentId, mode: Mode, bytes: Range<u64>) -> Checked {
         let operation = self.operation("copy");
-        self.checker.access(agent, &operation, mode, self.region, bytes)
+        let checked = self.checker.access(agent, &operation, mode, self.region, bytes);
+        self.forgive(checked)
     }
 
     fn signal(&mut self, agent: AgentId, at: u64) {
@@ -108,7 +115,8 @@ impl Bench {
             same_value: false,
         };
         let targets: Vec<_> = who.site.lanes.map(target).collect();
-        self.checker.warp_access(who.block, who.site, mode, size, &targets)
+        let checked = self.checker.warp_access(who.block, who.site, mode, size, &targets);
+        self.forgive(checked)
     }
 
     fn word(&mut self, who: Threads, mode: Mode, at: u64) -> Checked {

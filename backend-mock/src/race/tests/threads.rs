@@ -99,6 +99,20 @@ fn a_barrier_hands_on_fences() {
 }
 
 #[test]
+fn volatile_reads_of_released_data_need_no_fence() {
+    for (send, races) in [(Release, false), (Relaxed, true)] {
+        let mut bench = Bench::new();
+        let (from, to) = (thread(bench.kernel(0), 0), bench.kernel(1));
+        bench.word(from, Mode::WRITE, DATA).unwrap();
+        bench.word(from, strong(Write, send, Sys), FLAG).unwrap();
+        bench.word(thread(to, 0), strong(Read, Relaxed, Sys), FLAG).unwrap();
+        bench.barrier(to, 2);
+        assert_eq!(bench.word(thread(to, 40), strong(Read, Ordering::Volatile, Sys), DATA).is_err(), races);
+        assert!(bench.word(thread(to, 40), Mode::READ, DATA).is_err());
+    }
+}
+
+#[test]
 fn updates_continue_a_release_sequence_and_stores_end_it() {
     for (effect, races) in [(Update, false), (Reduce, false), (Write, true)] {
         let mut bench = Bench::new();
