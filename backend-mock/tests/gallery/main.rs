@@ -1,0 +1,118 @@
+//! Planted bugs, each beside its corrected twin: a program takes `bug`, and is right when that is false.
+//!
+//! Every schedule of a bug must be reported with the right cause, and no schedule of its twin. The exceptions
+//! use `exhibit_in_some_schedules`.
+//! Run with `--nocapture` to read the reports.
+
+mod collectives;
+mod engines;
+mod library;
+mod memory;
+mod one_device;
+mod streams;
+mod two_ranks;
+
+use symgpu_hal::{Argument, Launch, Module, Result, Stream, Team};
+use symgpu_mock::{Cause, DeadlockCause, Finding, MemoryErrorKind, Mock};
+
+const ONE_DEVICE: &str = include_str!("one_device.ptx");
+const TWO_RANKS: &str = include_str!("two_ranks.ptx");
+
+/// What a bug must be reported as.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Expect {
+    Race(Cause),
+    Memory(MemoryErrorKind),
+    Deadlock(DeadlockCause),
+    Leak,
+}
+
+impl Expect {
+    fn of(finding: &Finding) -> Option<Self> {
+        match finding {
+            Finding::Race(race) => Some(Self::Race(race.cause)),
+            Finding::Memory(error) => Some(Self::Memory(error.kind)),
+            Finding::Deadlock(deadlock) => Some(Self::Deadlock(deadlock.cause)),
+            Finding::Leak(_) => Some(Self::Leak),
+            _ => None,
+        }
+    }
+}
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|number| number.parse().unwrap_or_else(|_| panic!("{name} is no number")))
+}
+
+fn seeds() -> u64 {
+    setting("SYMGPU_GALLERY_SEEDS").unwrap_or(6)
+}
+
+/// Runs the bug and its twin, by turns with a device for each rank and on a shared one. Returns the bug's reports.
+fn reports(
+    mock: &Mock,
+    seeds: u64,
+    expected: Expect,
+    program: impl Fn(&Team, bool) -> Result<()> + Copy + Send + Sync + 'static,
+) -> Vec<Finding> {
+    let mut reports = Vec::new();
+    for seed in 0..seeds {
+        let mock = if seed % 2 == 0 { mock.clone() } else { mock.clone().shared_device() }.seed(seed);
+        if let Err(error) = mock.explore(1, move |team| program(&team, false)) {
+            panic!("the twin was reported: {error}");
+        }
+        let run = mock.record(move |team| program(&team, true)).unwrap();
+        let Some(first) = run.findings().first() else { continue };
+        assert_eq!(Expect::of(first), Some(expected), "seed {seed}: {first}");
+        reports.push(first.clone());
+    }
+    reports
+}
+
+/// Returns what the first schedule found.
+fn exhibit(
+    mock: Mock,
+    expected: Expect,
+    program: impl Fn(&Team, bool) -> Result<()> + Copy + Send + Sync + 'static,
+) -> Finding {
+    let mut reports = reports(&mock, seeds(), expected, program);
+    assert_eq!(reports.len() as u64, seeds(), "some schedules missed the bug");
+    println!("{}\n", reports[0]);
+    reports.swap_remove(0)
+}
+
+/// For a sender that may run a whole round ahead. A wait that then reads the later signal is truly ordered after it.
+fn exhibit_in_some_schedules(
+    mock: Mock,
+    expected: Expect,
+    program: impl Fn(&Team, bool) -> Result<()> + Copy + Send + Sync + 'static,
+) {
+    let seeds = 3 * seeds();
+    let reports = reports(&mock, seeds, expected, program);
+    println!(
+        "in {} of {seeds} schedules: {}\n",
+        reports.len(),
+        reports.first().expect("every schedule missed the bug")
+    );
+}
+
+/// Loads kernels on all ranks before any can wait, since a load waits for the device's running kernels.
+fn load(team: &Team, ptx: &str) -> Result<Module> {
+    team.agree(team.device().load_ptx(ptx))
+}
+
+#[track_caller]
+fn launch(
+    stream: &Stream,
+    module: &Module,
+    name: &str,
+    shape: Launch,
+    arguments: &[&dyn Argument],
+) -> Result<()> {
+    let kernel = module.kernel(name)?;
+    // SAFETY: these kernels run only on the mock, which checks every access and ends every wait.
+    unsafe { stream.launch(&kernel, shape, arguments) }
+}
+
+fn counting(len: u32) -> Vec<u32> {
+    (0..len).collect()
+}
