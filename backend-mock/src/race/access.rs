@@ -266,6 +266,7 @@ impl Checker {
         targets: &[Target],
     ) -> Result<(), Box<Race>> {
         self.collect_garbage();
+        self.prefetch(targets);
         let Some(block) = self.blocks.get_mut(id.place) else { return Ok(()) };
         let stamp = block.stamp(site, mode);
         let state = &mut self.agents[stamp.run.slot];
@@ -310,6 +311,17 @@ impl Checker {
         }
         let findings = visit.findings;
         self.conclude(findings, &stamp)
+    }
+
+    /// Lanes that lie far apart each miss the processor's caches. In loops this short the misses overlap.
+    fn prefetch(&self, targets: &[Target]) {
+        let [first, .., last] = targets else { return };
+        let scattered = first.offset.abs_diff(last.offset) > 4096;
+        if let Some(region) = self.regions.get(first.region.0).filter(|_| scattered) {
+            let cells: SmallVec<[Cell; WARP_SIZE]> =
+                targets.iter().map(|lane| region.shadow.get(lane.offset)).collect();
+            self.history.prefetch(&cells);
+        }
     }
 
     fn conclude(&mut self, findings: Findings, stamp: &Stamp) -> Result<(), Box<Race>> {

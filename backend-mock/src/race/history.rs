@@ -188,6 +188,14 @@ impl History {
         Cell::new(start, anchor)
     }
 
+    /// Reads the lists and stamps of `cells`, only to bring them into the processor's caches.
+    pub fn prefetch(&self, cells: &[Cell]) {
+        let first_stamps = cells.iter().map(|cell| self.entries[cell.list()].stamp as usize);
+        std::hint::black_box(
+            first_stamps.filter_map(|stamp| self.stamps.get(stamp)).fold(0, |all, stamp| all ^ stamp.time),
+        );
+    }
+
     /// The write whose value the cell holds, and its lane.
     pub fn last_write(&self, cell: Cell) -> Option<(&Stamp, u8)> {
         let entry =
