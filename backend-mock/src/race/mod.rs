@@ -97,7 +97,8 @@ impl Checker {
             finished: self.agents.get(slot).map_or(0, |old| old.finished),
             clock: creator.clone(),
             kernel: None,
-            trail: Trail::default(),
+            // The old agent's signals may yet explain a race with its accesses.
+            trail: self.agents.get_mut(slot).map(|old| std::mem::take(&mut old.trail)).unwrap_or_default(),
         };
         match self.agents.get_mut(slot) {
             Some(old) => *old = state,
