@@ -25,7 +25,8 @@ pub(super) fn choose(
     tuned: bool,
 ) -> Result<Option<MatmulAlgorithm>> {
     let backend = device.platform().backend();
-    let offered = backend.matmul_algorithms(device.ordinal(), problem, MOST_WORKSPACE)?;
+    let offered =
+        device.load_code(|| backend.matmul_algorithms(device.ordinal(), problem, MOST_WORKSPACE))?;
     if offered.len() < 2 || !tuned {
         return Ok(offered.first().copied());
     }

@@ -135,6 +135,8 @@ pub trait Matmul {
     }
 
     /// A few algorithms for `problem`, the likely fastest first. None if the library cannot solve it.
+    ///
+    /// It may load code, and so wait for running kernels.
     fn matmul_algorithms(
         &self,
         _device: Ordinal,

@@ -1,5 +1,6 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,6 +14,9 @@ use crate::child;
 
 /// What each algorithm takes. The last is offered, but does not run.
 const MILLISECONDS: [u64; 4] = [3, 1, 2, 0];
+
+/// Whether a stream is held, so that a call which loads code would block.
+static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 /// A library with several algorithms, which notes each use.
 struct Library {
@@ -32,6 +36,7 @@ unsafe impl Layer for Library {
     }
 
     fn matmul_algorithms(&self, _: Ordinal, _: &MatmulProblem, _: usize) -> Result<Vec<MatmulAlgorithm>> {
+        assert!(!IS_HELD.load(SeqCst), "a search may load code, and work on the device is waiting");
         let algorithm = |index: usize| {
             let mut algorithm = MatmulAlgorithm::default();
             (algorithm.id[0], algorithm.workspace) = (index as u64, index * 4096);
@@ -92,6 +97,11 @@ fn multiply(version: &str, setting: &str) -> Result<()> {
         "untuned" => Matmul::new(a, a).tuned(false),
         _ => Matmul::new(a, a),
     };
+    IS_HELD.store(true, SeqCst);
+    stream.callback(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        IS_HELD.store(false, SeqCst);
+    })?;
     stream.matmul(MatrixMut::new(&mut out, 2, 2), matmul())?;
     let first = std::mem::take(&mut *used.lock());
     assert_eq!(stream.download(&out)?, [2.0; 4]);
