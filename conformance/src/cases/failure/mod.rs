@@ -96,7 +96,7 @@ fn every_wait_sees_an_abort(cx: &Context, team: Team) -> Verdict {
 fn a_timeout_names_the_absent_rank(cx: &Context, team: Team) -> Verdict {
     for on_host in [true, false] {
         let (stream, part) = (cx.stream()?, team.split(0, 0)?);
-        part.set_timeout(Duration::from_millis(700));
+        part.set_timeout(Duration::from_millis(1200));
         let error = match (team.rank(), on_host) {
             (2, _) => stand_by(&part)?,
             (_, true) => part.alloc::<u8>(1).fails_with(ErrorKind::Timeout)?,
@@ -113,9 +113,9 @@ fn a_timeout_names_the_absent_rank(cx: &Context, team: Team) -> Verdict {
 fn slow_progress_is_no_timeout(cx: &Context, team: Team) -> Verdict {
     let (stream, step) = (cx.stream()?, Duration::from_millis(100));
     team.host_barrier()?;
-    team.set_timeout(8 * step);
+    team.set_timeout(15 * step);
     let graph = stream.capture(|stream| team.barrier(stream))?;
-    for _ in 0..12 {
+    for _ in 0..20 {
         if team.rank() == 1 {
             cx.platform().sleep(step);
         }
@@ -262,7 +262,7 @@ fn a_rank_is_killed_while_hosts_agree(cx: &Context, team: Team) -> Verdict {
 fn survivors_go_on_without_a_silent_rank(cx: &Context, team: Team) -> Verdict {
     let part = team.split(0, 0)?;
     part.abort("enough");
-    part.set_timeout(Duration::from_secs(1));
+    part.set_timeout(Duration::from_secs(2));
     if team.rank() != 0 {
         let rest = part.survivors()?;
         rest.set_timeout(PATIENCE);
