@@ -224,6 +224,9 @@ def conversion_forms() -> Iterator[Form]:
         yield form(f"cvt.rn.satfinite{relu}.{t}.f32", t, "f32", "f32")
         yield form(f"cvt.rn.satfinite{relu}.{t}.f16x2", t, "f16x2")
         yield form(f"cvt.rn{relu}.f16x2.{t}", "f16x2", t)
+    # Values just under the smallest normal single, where flushing and rounding meet.
+    near_normal = "and.b64 a, a, 0x800000007fffffff; or.b64 a, a, 0x380fffff80000000;"
+    yield from (Form(f"{near_normal} cvt{r}.ftz.f32.f64 d, a;", ["f32", "f64"]) for r in ROUNDINGS)
 
 
 def lane_forms() -> Iterator[Form]:
