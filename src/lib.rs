@@ -1,9 +1,28 @@
 //! Write multi-GPU code once in safe Rust. Run it on NVIDIA, on AMD, or on a mock that finds its
 //! synchronisation bugs on a laptop.
 //!
+//! ```
+//! use symgpu::{Buffer, Communicator, Reduce, Result, Stream, bf16};
+//!
+//! fn step(comm: &Communicator, stream: &Stream, grads: &mut Buffer<bf16>) -> Result<()> {
+//!     comm.all_reduce_in_place(stream, grads, Reduce::Mean)
+//! }
+//!
+//! // Its unit test, on a machine with no GPU: real numbers, many schedules, races reported.
+//! # #[cfg(feature = "mock")]
+//! symgpu::Mock::new().ranks(4).explore(5, |team| {
+//!     let stream = team.device().stream()?;
+//!     let mut grads = stream.upload(&[bf16::from_f32(team.rank() as f32); 1000])?;
+//!     step(&Communicator::new(&team)?, &stream, &mut grads)?;
+//!     assert_eq!(stream.download(&grads)?, [bf16::from_f32(1.5); 1000]);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), symgpu::Error>(())
+//! ```
+//!
 //! # Features
 //!
-//! Features only add, and none needs a vendor's toolkit to build. [`platform`] chooses at run time.
+//! Features only add, and none needs a GPU vendor's toolkit to build. [`platform`] chooses at run time.
 //!
 //! | Feature | Adds | Default |
 //! |---|---|---|

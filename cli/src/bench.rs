@@ -17,7 +17,7 @@ pub struct Args {
     /// team-barrier, put-signal, heap-alloc, copy, dma-put-signal or dma-wake
     op: Op,
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
     /// The smallest size [default: 1K, or MAX if that is less]
     #[arg(short = 'b', long, value_name = "MIN")]
     minbytes: Option<Size>,

@@ -25,7 +25,8 @@ impl Failure {
             Self::Run(message) => (message, 1),
             Self::OutputClosed => return ExitCode::FAILURE,
         };
-        let _ = writeln!(io::stderr(), "symgpu: {message}");
+        // In one write, so that the lines of several ranks do not mix.
+        let _ = io::stderr().write_all(format!("symgpu: {message}\n").as_bytes());
         ExitCode::from(status)
     }
 }

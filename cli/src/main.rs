@@ -32,8 +32,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    if !matches!(command, Command::Run(_)) {
-        widen_hardware_queues();
+    if let Command::Check(check::Args { target, .. }) | Command::Bench(bench::Args { target, .. }) = &command
+    {
+        // SAFETY: no other thread exists yet.
+        unsafe { target.request_hardware_queues() };
     }
     let outcome = match command {
         Command::Info(args) => info::run(&args),
@@ -43,14 +45,4 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
     };
     outcome.unwrap_or_else(failure::Failure::report)
-}
-
-/// Ranks that share a card each need a hardware queue, and the drivers read how many to make as they start.
-fn widen_hardware_queues() {
-    for variable in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
-        if std::env::var_os(variable).is_none() {
-            // SAFETY: no other thread exists yet.
-            unsafe { std::env::set_var(variable, "32") };
-        }
-    }
 }

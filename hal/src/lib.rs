@@ -24,21 +24,15 @@ mod team;
 
 pub use bytemuck::{Pod, Zeroable};
 pub use device::*;
-#[allow(unused_imports)]
 pub use dma::*;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-#[allow(unused_imports)]
-pub use interop::*;
 pub use kernel::*;
-#[allow(unused_imports)]
 pub use matmul::*;
 pub use memory::*;
-#[allow(unused_imports)]
 pub use multicast::*;
 pub use raw::{DeviceInfo, Launch, Priority, Source, Uuid};
 pub use stream::*;
-#[allow(unused_imports)]
 pub use team::*;
 
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].

@@ -1,6 +1,6 @@
 //! Timing and checking a collective.
 
-use symgpu::{AsViewMut, Collective, Communicator, DataType, Error, Multicasting, Result};
+use symgpu::{Algorithm, AsViewMut, Collective, Communicator, DataType, Error, Multicasting, Result};
 
 use super::data::Sequence;
 use super::timer::Timer;
@@ -33,7 +33,7 @@ pub(super) fn measure(
 }
 
 fn uses_multicast(timer: &Timer<'_>) -> bool {
-    timer.sweep.algorithm.to_string() == "multicast"
+    timer.sweep.algorithm == Algorithm::Multicast
 }
 
 fn measure_on<B: AsViewMut<u8>>(

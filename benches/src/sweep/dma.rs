@@ -58,20 +58,29 @@ pub(super) fn busy(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
 
 /// The time is that of the slowest of three laps, launch included, over its puts: each wakes a sleeping proxy.
 pub(super) fn after_idling(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
-    let (relay, team) = (Relay::new(timer, bytes)?, timer.team);
+    let team = timer.team;
+    // The driver's threads and the ranks' own sleeping are not the table's cost.
+    let without_table = idle_for_a_second(timer)?;
+    let relay = Relay::new(timer, bytes)?;
     relay.launch(1)?;
-    let (mut slowest, mut busy, mut idle) = (0.0, Duration::ZERO, Duration::ZERO);
+    let (mut slowest, mut with_table) = (0.0, 0.0);
     for _ in 0..3 {
-        timer.stream.synchronize()?;
-        team.host_barrier()?;
-        let (start, used) = (Instant::now(), processor_time());
-        team.platform().sleep(Duration::from_secs(1));
-        (busy, idle) = (busy + (processor_time() - used), idle + start.elapsed());
+        with_table += idle_for_a_second(timer)? / 3.0;
         slowest = timer.time_once(|| relay.launch(1))?.max(slowest);
     }
     let tables = if team.is_one_process() { team.size() } else { 1 };
-    let share = team.all_gather(busy.div_duration_f64(idle) / tables as f64)?.into_iter().fold(0.0, f64::max);
+    let share =
+        team.all_gather((with_table - without_table) / tables as f64)?.into_iter().fold(0.0, f64::max);
     Ok(Measurement { idle_cpu: Some(share), ..relay.check(slowest / team.size() as f64)? })
+}
+
+/// The share of a core that the process uses meanwhile.
+fn idle_for_a_second(timer: &Timer<'_>) -> Result<f64> {
+    timer.stream.synchronize()?;
+    timer.team.host_barrier()?;
+    let (start, used) = (Instant::now(), processor_time());
+    std::thread::sleep(Duration::from_secs(1));
+    Ok((processor_time() - used).div_duration_f64(start.elapsed()))
 }
 
 fn processor_time() -> Duration {

@@ -55,7 +55,7 @@ pub struct Row {
     pub time_us: f64,
     /// Wrong elements, on all ranks together.
     pub wrong: u64,
-    /// For `dma-wake`: the share of a core that an idle table's process used, for each table in it.
+    /// For `dma-wake`: the share of a core that an idle table adds to its process.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_cpu: Option<f64>,
 }

@@ -17,7 +17,7 @@ use crate::target::Target;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
     /// The seed of the cases' data and of the mock's schedules [default: SYMGPU_SEED, or 0]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,

@@ -39,7 +39,6 @@ pub use heaps::*;
 pub use host::*;
 pub use info::*;
 pub use inspector::*;
-#[allow(unused_imports)]
 pub use layer::*;
 pub use matmul::*;
 pub use memory::*;
