@@ -32,7 +32,6 @@ pub(crate) type TeamBody = dyn Fn(&Context, Team) -> Verdict + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct Needs {
     pub ranks: RangeInclusive<usize>,
-    pub team_timeout: Option<Duration>,
     pub team_options: fn(TeamOptions) -> TeamOptions,
     pub deadline: Duration,
     /// `Some` where the ranks must be processes, or must not.
@@ -58,7 +57,6 @@ impl Case {
     fn new(rule: u32, name: String, body: Body) -> Self {
         let needs = Needs {
             ranks: 2..=usize::MAX,
-            team_timeout: None,
             team_options: |options| options,
             deadline: 3 * PATIENCE,
             processes: None,
@@ -108,12 +106,6 @@ impl Case {
     pub(crate) fn team_options(mut self, change: fn(TeamOptions) -> TeamOptions) -> Self {
         self.needs.team_options = change;
         self
-    }
-
-    /// Its team has this timeout once it is formed, and is meant to reach it.
-    pub(crate) fn team_timeout(mut self, timeout: Duration) -> Self {
-        self.needs.team_timeout = Some(timeout);
-        self.expects_timeouts()
     }
 
     /// A wait of its own is meant to time out, which is therefore no deadlock.

@@ -91,7 +91,6 @@ impl Run {
             (self.case.needs.team_options)(Context::new(platform, &self.request, None).team_options());
         let on_rank = |team: Team| {
             let (rank, context) = (team.rank(), Context::new(platform, &self.request, Some(team.rank())));
-            team.set_timeout(self.case.needs.team_timeout.unwrap_or(self.request.patience));
             self.note(catch(|| body(&context, team)).map_err(|stop| stop.within(format!("rank {rank}"))))
         };
         let result = match &self.request.member {

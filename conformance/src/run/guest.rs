@@ -28,7 +28,6 @@ impl Case {
                 return skip("it kills a rank, uses over 2 GiB or needs threads");
             }
             let team = join((self.needs.team_options)(TeamOptions::new().timeout(PATIENCE)))?;
-            team.set_timeout(self.needs.team_timeout.unwrap_or(PATIENCE));
             let request = Request {
                 case: self.name().to_owned(),
                 seed: 0,
