@@ -41,7 +41,7 @@ fn all_reduce(
 /// On small whole numbers, whose sum is the same in any order.
 fn sums(cx: &Context, team: &Team, options: MulticastOptions) -> Verdict {
     let long = cx.scale(8200 * team.size(), 1 << 18);
-    let buffer = || team.alloc_multicast_with(4 * long, options.clone());
+    let buffer = || team.alloc_multicast_with(4 * long, options);
     let mut buffers = [buffer()?, buffer()?];
     let comm = Communicator::with_options(team, CommunicatorOptions::new().max_blocks(1))?
         .using(Algorithm::Multicast)?;

@@ -66,10 +66,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         on_team!(11, wrong_arguments_are_refused_and_change_nothing),
         on_team!(11, wrong_options_give_every_rank_an_error),
-        on_team!(13, a_late_rank_fails_the_team_for_good)
-            .ranks(2)
-            .expects_timeouts()
-            .unchecked(),
+        on_team!(13, a_late_rank_fails_the_team_for_good).ranks(2).expects_timeouts().unchecked(),
     ];
     for (what, word, call) in DISAGREEMENTS {
         let body = move |cx: &Context, team: Team| disagree(cx, &team, word, call);
