@@ -116,12 +116,13 @@ struct DmaQueues {
   SYMGPU_FN bool request(u32 queue, u64 to, u64 from, u64 bytes, u64 signal, u64 value) const {
     u64 number = fetch_add_relaxed<Scope::Device>(state + NEXT, 1);
     u64 taken = load_relaxed<Scope::Device>(state + KNOWN_TAKEN);
+    // It releases the source, and comes before the branch so that it overlaps the two accesses above.
+    fence();
     if (number - taken >= ring_slots) {
       if (!wait(team, ring, Compare::Greater, number - ring_slots)) return false;
       store_relaxed<Scope::Device>(state + KNOWN_TAKEN, lesser(load_relaxed(ring), number));
     }
-    // One fence releases the source. Each word carries the ring's lap, which saves a second across the bus.
-    fence();
+    // Each word carries the ring's lap, which saves a fence across the bus.
     u64* slot = ring + SLOT_WORDS * (1 + (number & (ring_slots - 1)));
     u64 lap = u64(number & ring_slots ? 2 : 1) << PAYLOAD_BITS;
     const u64 words[] = {to, from, bytes, signal, u64(queue) << 32 | u32(value), value >> 32};
