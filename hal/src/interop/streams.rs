@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use crate::extend::{Arguments, Usage};
+use crate::lifetime::log_failure;
 use crate::raw::{RawEvent, RawStream};
 use crate::{Argument, Device, Error, ErrorKind, Result, Stream};
 
@@ -47,7 +48,8 @@ impl Stream {
         })?;
         let usage = &*gathered.usage();
         // The stream is not locked meanwhile, so `body` may use it.
-        let after = || self.platform().call("Stream::with_native", || self.note(usage));
+        let note = || self.note(usage).inspect_err(|_| log_failure(self.note(&usage.lifetimes_only())));
+        let after = || self.platform().call("Stream::with_native", note);
         finally(|| Ok(body(self.timeline().raw.id)), after)
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,9 @@ const MARKERS_BEFORE_POLLING: usize = 64;
 
 /// Every so many pieces of work get a marker, whether or not anybody asks.
 pub(super) const MARK_EVERY: u64 = 256;
+
+/// A call that holds a stream for longer is taken to be blocked, as the stream is full.
+const LONGEST_CALL: Duration = Duration::from_secs(1);
 
 /// A stream's work, numbered from 1.
 pub(crate) struct Timeline {
@@ -85,13 +89,20 @@ impl Timeline {
 
     /// Whether work up to `number` can no longer touch memory. It never blocks, and says no when in doubt.
     pub fn is_done(&self, number: u64) -> bool {
-        if self.is_known_done(number) {
-            return true;
-        }
-        let Some(mut state) = self.state.try_lock() else { return false };
+        self.is_known_done(number)
+            || self.state.try_lock().is_some_and(|mut state| self.ask(&mut state, number))
+    }
+
+    /// As [`is_done`](Self::is_done), for an answer that a user sees: it lets another thread's call end first.
+    pub fn is_done_patiently(&self, number: u64) -> bool {
+        self.is_known_done(number)
+            || self.state.try_lock_for(LONGEST_CALL).is_some_and(|mut state| self.ask(&mut state, number))
+    }
+
+    fn ask(&self, state: &mut TimelineState, number: u64) -> bool {
         // Recording a marker blocks on a full stream. So first make sure, by one that exists, that it is not full.
         let recent = state.submitted.saturating_sub(MARK_EVERY).min(number);
-        let done = self.poll(&mut state, recent).and_then(|done| Ok(done && self.poll(&mut state, number)?));
+        let done = self.poll(state, recent).and_then(|done| Ok(done && self.poll(state, number)?));
         done.unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
     }
 

@@ -48,6 +48,7 @@ impl<R: Resource> Keep for Arc<R> {
 }
 
 /// A resource, with what every call needs of it at hand, as virtual calls would show beside a launch.
+#[derive(Clone)]
 pub(super) struct Kept<'a> {
     pub handle: &'a dyn Keep,
     platform: &'a Platform,
@@ -117,6 +118,11 @@ impl<'a> Usage<'a> {
     pub(crate) fn cross_devices(&mut self) -> &mut Self {
         self.crosses_devices = true;
         self
+    }
+
+    /// What must be on record for work that is already queued, which a failed fate can no longer refuse.
+    pub(crate) fn lifetimes_only(&self) -> Self {
+        Self { kept: self.kept.clone(), waits: self.waits, ..Self::default() }
     }
 
     pub(super) fn refuse_scoped(&self) -> Result<()> {

@@ -47,6 +47,11 @@ impl Uses {
         self.are_before(None)
     }
 
+    /// As [`are_over`](Self::are_over), and not misled by a stream that another thread is queueing on.
+    pub fn are_over_patiently(&self) -> bool {
+        self.0.iter().all(|(user, last)| user.is_done_patiently(*last))
+    }
+
     /// Holds `follower`, on which the caller is queueing, until the uses are over.
     pub fn precede(&self, follower: RawStream) -> Result<()> {
         let mut others = self.0.iter().filter(|(user, _)| user.raw != follower);

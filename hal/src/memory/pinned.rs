@@ -134,7 +134,7 @@ impl<T: Pod> Pinned<T> {
             // Pairs with the drop of the last graph's share.
             fence(Ordering::Acquire);
             let uses = uses.snapshot();
-            if !uses.are_over() {
+            if !uses.are_over_patiently() {
                 let cause = "queued work uses this pinned buffer; wait for its stream or an event first";
                 return Err(Error::new(ErrorKind::Busy, cause));
             }

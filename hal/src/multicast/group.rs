@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::lifetime::{Reach, Uses};
-use crate::raw::{Address, RawMulticast, RawSegment, Sharing};
+use crate::raw::{Address, RawMulticast, Sharing};
 use crate::team::agreement::{Call, Parcel};
 use crate::team::heap::Arena;
-use crate::team::segment::{Attachment, Segment};
+use crate::team::segment::{Attachment, Backing, Segment};
 use crate::{Error, Platform, Result, Team};
 
 /// The part of a team's heap that has hardware multicast.
@@ -25,7 +25,7 @@ struct Group {
 /// One rank's part in a group. It undoes as much as has been done.
 pub(super) struct Binding {
     group: Arc<Group>,
-    segment: RawSegment,
+    backing: Arc<Backing>,
     bytes: usize,
     address: Option<Address>,
 }
@@ -79,7 +79,7 @@ impl Arena for Hardware<'_> {
         let parcels = call.share((team.rank() == 0).then(create).transpose(), export)?;
         // Binding and mapping block until every device is added, so nobody goes on unless all have been.
         let group = call.agree(self.join(parcels.into_iter().next().flatten()))?;
-        Ok(Box::new(call.agree(Binding::new(group, segment.raw(), bytes))?))
+        Ok(Box::new(call.agree(Binding::new(group, segment.backing().clone(), bytes))?))
     }
 }
 
@@ -90,11 +90,11 @@ impl Group {
 }
 
 impl Binding {
-    fn new(group: Arc<Group>, segment: RawSegment, bytes: usize) -> Result<Self> {
-        let (platform, raw) = (group.platform.clone(), group.raw);
+    fn new(group: Arc<Group>, backing: Arc<Backing>, bytes: usize) -> Result<Self> {
+        let (platform, raw, segment) = (group.platform.clone(), group.raw, backing.raw);
         // SAFETY: both are live and have this size, and every device has been added.
         unsafe { platform.backend().bind_multicast(raw, segment, bytes) }?;
-        let mut binding = Self { group, segment, bytes, address: None };
+        let mut binding = Self { group, backing, bytes, address: None };
         // SAFETY: as above.
         binding.address = Some(unsafe { platform.backend().map_multicast(raw, bytes, segment.device) }?);
         Ok(binding)
@@ -109,10 +109,11 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        let Self { segment, bytes, address, .. } = *self;
-        let group = self.group.clone();
+        let Self { bytes, address, .. } = *self;
+        let (group, backing) = (self.group.clone(), self.backing.clone());
         // SAFETY: the calls repeat those that succeeded, and work that uses the group keeps the segment.
         self.group.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
+            let segment = backing.raw;
             let unmapped =
                 address.map_or(Ok(()), |at| backend.unmap_multicast(group.raw, bytes, segment.device, at));
             unmapped.and(backend.unbind_multicast(group.raw, segment, bytes))

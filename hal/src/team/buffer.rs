@@ -46,7 +46,7 @@ impl<T: Pod> SymmetricBuffer<T> {
         let address = block.place.map_or(0, |place| block.segment.local() + offset_of(place));
         let (handle, platform) =
             (block.segment.handle(address), block.presence.health.control.platform.clone());
-        let place = Place::Device(block.segment.raw().device);
+        let place = Place::Device(block.segment.backing().raw.device);
         // SAFETY: the block keeps its segment mapped, and keeps its range from being handed out again.
         let allocation = unsafe { Allocation::owned(&platform, address, len * size_of::<T>(), place, block) };
         Self { allocation, len, handle, element: PhantomData }

@@ -28,12 +28,24 @@ pub struct SymmetricHandle {
 /// What an [`Arena`](super::heap::Arena) adds to a segment.
 pub(crate) type Attachment = Box<dyn Any + Send + Sync>;
 
+/// The backend's handle of a segment. Frees run in no fixed order, so one that needs the handle keeps this.
+pub(crate) struct Backing {
+    platform: Platform,
+    pub raw: RawSegment,
+}
+
 /// A segment that was created or imported.
 struct Physical {
-    platform: Platform,
-    raw: RawSegment,
+    backing: Arc<Backing>,
     bytes: usize,
     attachment: OnceLock<Attachment>,
+}
+
+impl Physical {
+    fn new(platform: &Platform, raw: RawSegment, bytes: usize) -> Arc<Self> {
+        let backing = Arc::new(Backing { platform: platform.clone(), raw });
+        Arc::new(Self { backing, bytes, attachment: OnceLock::new() })
+    }
 }
 
 struct Mapping {
@@ -46,8 +58,9 @@ impl Mapping {
     fn new(physical: Arc<Physical>, device: &Device) -> Result<Arc<Self>> {
         let device = device.ordinal();
         // SAFETY: `physical` keeps the segment, and has its size.
-        let address =
-            unsafe { physical.platform.backend().map_segment(physical.raw, physical.bytes, device) }?;
+        let address = unsafe {
+            physical.backing.platform.backend().map_segment(physical.backing.raw, physical.bytes, device)
+        }?;
         Ok(Arc::new(Self { physical, device, address }))
     }
 
@@ -65,10 +78,7 @@ impl Mapping {
         });
         let raw =
             raw.map_err(|error| explain(&format!("cannot get {bytes} bytes of symmetric memory"), &error))?;
-        Self::new(
-            Arc::new(Physical { platform: platform.clone(), raw, bytes, attachment: OnceLock::new() }),
-            device,
-        )
+        Self::new(Physical::new(platform, raw, bytes), device)
     }
 
     fn of_peer(parcel: Parcel<Self>, device: &Device, bytes: usize) -> Result<Arc<Self>> {
@@ -76,10 +86,10 @@ impl Mapping {
             Parcel::Local(mapping) if mapping.device == device.ordinal() => Ok(mapping),
             Parcel::Local(mapping) => Self::new(mapping.physical.clone(), device),
             Parcel::Remote(exported) => {
-                let platform = device.platform().clone();
+                let platform = device.platform();
                 // SAFETY: the ranks have agreed on the backend and on the size.
                 let raw = unsafe { platform.backend().import_segment(device.ordinal(), bytes, &exported) }?;
-                Self::new(Arc::new(Physical { platform, raw, bytes, attachment: OnceLock::new() }), device)
+                Self::new(Physical::new(platform, raw, bytes), device)
             }
         }
     }
@@ -88,19 +98,17 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let (physical, device, address) = (self.physical.clone(), self.device, self.address);
-        self.physical.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| {
+        self.physical.backing.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| {
             // SAFETY: work that uses a mapping keeps its `Segment`.
-            unsafe { backend.unmap_segment(physical.raw, physical.bytes, device, address) }
+            unsafe { backend.unmap_segment(physical.backing.raw, physical.bytes, device, address) }
         });
     }
 }
 
-impl Drop for Physical {
+impl Drop for Backing {
     fn drop(&mut self) {
-        // First, so that its frees come before the release.
-        drop(self.attachment.take());
         let raw = self.raw;
-        // SAFETY: each mapping kept this until it was unmapped.
+        // SAFETY: each mapping and binding kept this until it was undone.
         self.platform.free_after(Uses::default(), Reach::Everywhere, move |backend| unsafe {
             backend.release_segment(raw)
         });
@@ -139,7 +147,8 @@ impl Workshop {
         let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
         // SAFETY: the mapping keeps its segment.
-        let export = |own: &Mapping| unsafe { device.platform().backend().export_segment(own.physical.raw) };
+        let export =
+            |own: &Mapping| unsafe { device.platform().backend().export_segment(own.physical.backing.raw) };
         let parcels = call.share(Mapping::create(device, whole, sharing).map(Some), export)?;
 
         let map = |(peer, parcel)| {
@@ -195,8 +204,8 @@ impl Segment {
     }
 
     /// The backend's handle of this rank's copy.
-    pub fn raw(&self) -> RawSegment {
-        self.mappings[self.rank].physical.raw
+    pub fn backing(&self) -> &Arc<Backing> {
+        &self.mappings[self.rank].physical.backing
     }
 
     pub(super) fn attach(&self, attachment: Attachment) {

@@ -4,6 +4,8 @@ mod awaiting;
 mod child;
 mod exit;
 mod housekeeping;
+mod lifetimes;
 mod spans;
+mod teardown;
 mod transfers;
 mod tuning;
