@@ -29,7 +29,28 @@ struct Bulk {
   // A word that is zero between launches.
   u32* tickets;
   Reduction reduction;
+  // How much of each of this rank's pieces to fetch into its cache, for the peers, while the ranks meet.
+  u32 warm_bytes;
+  const u8* warm_base;
+  u64 warm_stride;
 };
+
+// Memory would idle during the first meeting, which is a few percent of a call of some megabytes.
+SYMGPU_FN void warm_cache(const Bulk& job, u32 first_thread) {
+#if !SYMGPU_HIP
+  constexpr u32 LINE = 128;
+  if (threadIdx.x < first_thread) return;
+  u32 threads = BULK_THREADS - first_thread;
+#pragma unroll 1
+  for (u32 at = (blockIdx.x * threads + threadIdx.x - first_thread) * LINE; at < job.warm_bytes;
+       at += gridDim.x * threads * LINE) {
+#pragma unroll 1
+    for (u32 piece = 0; piece < job.call.team.size; piece++) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(job.warm_base + piece * job.warm_stride + at));
+    }
+  }
+#endif
+}
 
 // Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,
 // which costs the memory its open rows, and the slowest block then finishes alone.
@@ -120,6 +141,7 @@ SYMGPU_FN void bulk_collective(const Bulk& job) {
   Meeting meeting(job.call);
   job.sources.list(sources, 2 * MAX_RANKS);
   job.targets.list(targets, 3 * MAX_RANKS);
+  warm_cache(job, 4 * MAX_RANKS);
   if (!meeting.enter()) return;
   Tiles::run(job, sources, targets);
   meeting.leave();

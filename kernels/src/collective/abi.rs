@@ -110,7 +110,9 @@ pub struct Bulk {
     pub bytes: u64,
     pub tickets: u64,
     pub reduction: Reduction,
-    pub padding: u32,
+    pub warm_bytes: u32,
+    pub warm_base: u64,
+    pub warm_stride: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -14,6 +14,10 @@ use super::state::fast_sum;
 /// Slices and rounds start at multiples of this, so that a warp's accesses fill whole cache lines.
 pub const GRAIN: usize = 512;
 
+/// How much of its input a rank fetches into its cache while the ranks meet, and from which size on that pays.
+const WARM_BYTES: usize = 1 << 20;
+const WARM_FROM: usize = 8 << 20;
+
 pub struct OneShot;
 pub struct TwoShot;
 
@@ -175,6 +179,12 @@ impl<'a> Plan<'a> {
         let rank = state.team.rank();
         let slice = if self.sliced { Slice::of(&state.team, bytes) } else { Slice::whole(bytes) };
         let own_bytes = if self.pushes || self.needs_result() { slice.len } else { 0 };
+        // Each peer starts at the head of its slice, or of its piece.
+        let (warm_base, warm_stride) = (from.base, if self.sliced { slice.longest } else { from.pitch });
+        let is_spread =
+            request.elements.reduction.is_some() && (self.sliced || request.collective.scatters());
+        let warms = is_spread && slice.longest * state.layout.ranks >= WARM_FROM;
+        let warm_bytes = if warms { WARM_BYTES / state.layout.ranks / GRAIN * GRAIN } else { 0 };
         let (to, from) = (to.advanced(slice.start), from.advanced(slice.start));
         let sources = match self.pulls {
             true => from.on(request.senders(), rank % request.input_pieces()),
@@ -197,7 +207,9 @@ impl<'a> Plan<'a> {
             bytes: own_bytes as u64,
             tickets: state.tickets(),
             reduction: self.session.reduction(request),
-            padding: 0,
+            warm_bytes: warm_bytes as u32,
+            warm_base,
+            warm_stride: warm_stride as u64,
         })
     }
 }

@@ -55,7 +55,7 @@ impl Enqueue for Multicast {
             bytes: slice.len as u64,
             tickets: state.tickets(),
             reduction: session.reduction(request),
-            padding: 0,
+            ..bytemuck::Zeroable::zeroed()
         })
     }
 }
