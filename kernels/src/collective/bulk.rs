@@ -18,6 +18,9 @@ pub const GRAIN: usize = 512;
 const WARM_BYTES: usize = 1 << 20;
 const WARM_FROM: usize = 8 << 20;
 
+/// From this size on, memory gains more from blocks that start in order than two more launches cost.
+const OPEN_GRID_FROM: usize = 64 << 20;
+
 pub struct OneShot;
 pub struct TwoShot;
 
@@ -199,8 +202,7 @@ impl<'a> Plan<'a> {
             Some(None) => (&state.kernels.bulk_reduce, slice.longest.div_ceil(REDUCE_TILE)),
             Some(Some(sum)) => (&state.kernels.bulk_sum[sum], slice.longest.div_ceil(REDUCE_TILE)),
         };
-        let shape = Launch::new(tiles.min(state.layout.bulk_blocks) as u32, BULK_THREADS);
-        self.session.launch_in_steps(kernel, shape, ARRIVE | AWAIT | LEAVE, |call| abi::Bulk {
+        let job = |call| abi::Bulk {
             call,
             sources,
             targets,
@@ -210,6 +212,18 @@ impl<'a> Plan<'a> {
             warm_bytes: warm_bytes as u32,
             warm_base,
             warm_stride: warm_stride as u64,
-        })
+        };
+        if state.layout.may_fill_card && slice.longest * state.layout.ranks >= OPEN_GRID_FROM {
+            // Blocks that wait for nobody need not all be resident, so each tile gets its own.
+            self.session.meet()?;
+            self.session.launch(
+                kernel,
+                Launch::new(tiles as u32, BULK_THREADS),
+                abi::Bulk { warm_bytes: 0, ..job(self.session.call(0)) },
+            )?;
+            return self.session.meet();
+        }
+        let shape = Launch::new(tiles.min(state.layout.bulk_blocks) as u32, BULK_THREADS);
+        self.session.launch_in_steps(kernel, shape, ARRIVE | AWAIT | LEAVE, job)
     }
 }

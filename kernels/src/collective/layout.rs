@@ -28,6 +28,8 @@ pub struct Layout {
     pub ranks: usize,
     pub bulk_blocks: usize,
     pub packet_blocks: usize,
+    /// Whether the caller has left the number of blocks to the library.
+    pub may_fill_card: bool,
     /// Lanes of all the messages that one launch sends.
     pub lanes: usize,
     pub scratch_bytes: usize,
@@ -53,7 +55,14 @@ impl Layout {
             .min(MOST_MAILBOX_BYTES / block_mailbox_bytes(ranks))
             .min(most_blocks);
         let lanes = bulk_blocks.min(scratch_bytes / COPY_TILE);
-        Ok(Self { ranks, bulk_blocks, packet_blocks, lanes, scratch_bytes })
+        Ok(Self {
+            ranks,
+            bulk_blocks,
+            packet_blocks,
+            may_fill_card: options.max_blocks.is_none(),
+            lanes,
+            scratch_bytes,
+        })
     }
 
     /// The most bytes of one piece that a launch sends as packets.
