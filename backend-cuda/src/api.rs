@@ -80,7 +80,29 @@ pub(crate) struct MemoryOperation {
     pub(crate) unused: [u64; 2],
 }
 
+/// `CUlaunchAttribute`, for those whose value is an integer.
+#[repr(C)]
+pub(crate) struct LaunchAttribute {
+    pub(crate) id: u32,
+    pub(crate) padding: u32,
+    pub(crate) value: i32,
+    pub(crate) unused: [u64; 7],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared: u32,
+    pub(crate) stream: CUstream,
+    pub(crate) attributes: *const LaunchAttribute,
+    pub(crate) count: u32,
+}
+
 const _: () = {
+    assert!(size_of::<LaunchAttribute>() == size_of::<sys::CUlaunchAttribute>());
+    assert!(size_of::<LaunchConfig>() == size_of::<sys::CUlaunchConfig>());
     assert!(size_of::<AllocationProperties>() == size_of::<sys::CUmemAllocationProp>());
     assert!(size_of::<Access>() == size_of::<sys::CUmemAccessDesc>());
     assert!(size_of::<MemoryOperation>() == size_of::<sys::CUstreamBatchMemOpParams>());
@@ -149,6 +171,9 @@ symgpu_hal::function_table! {
         fn cuLaunchKernel(
             function: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
             shared: u32, stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void,
+        );
+        fn cuLaunchKernelEx(
+            config: *const LaunchConfig, function: CUfunction, arguments: *mut *mut c_void, extra: *mut *mut c_void,
         );
         fn cuLaunchCooperativeKernel(
             function: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,

@@ -14,6 +14,7 @@ mod api;
 mod compiler;
 mod context;
 mod device;
+mod early_start;
 mod events;
 mod graphs;
 mod heaps;

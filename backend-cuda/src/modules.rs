@@ -6,7 +6,7 @@ use std::ptr;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use cudarc::driver::sys::CUfunction_attribute::{
     self, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_PTX_VERSION, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
 };
 use cudarc::driver::sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
 use cudarc::driver::sys::{CUfunction, CUmodule};
@@ -18,8 +18,9 @@ use symgpu_hal::raw::{
 };
 use symgpu_hal::{Error, Result};
 
+use crate::api::LaunchConfig;
 use crate::status::{INVALID_VALUE, NOT_FOUND};
-use crate::{Cuda, compiler};
+use crate::{Cuda, compiler, early_start};
 
 impl Cuda {
     /// Loading a function later would hold every launch of the process until all running kernels end.
@@ -63,7 +64,10 @@ unsafe impl Modules for Cuda {
 
     unsafe fn load_module(&self, device: Ordinal, image: &[u8]) -> Result<RawModule> {
         let _current = self.enter_relaxed(device)?;
-        let image = terminated_image(image);
+        let image = match self.capability(device)? >= early_start::TARGET {
+            true => terminated_image(&early_start::awakened(image)),
+            false => terminated_image(image),
+        };
         let mut log = vec![0u8; 16 << 10];
         let mut options = [CU_JIT_ERROR_LOG_BUFFER as u32, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES as u32];
         let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
@@ -119,6 +123,9 @@ unsafe impl Modules for Cuda {
             self.api.cuFuncSetAttribute(function, dynamic, most_shared as i32 - fixed)?;
             info.static_shared_memory = fixed as usize;
             info.max_threads_per_block = Some(get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32);
+            // Code for an older target cannot wait for the kernel ahead of it.
+            info.can_start_early = self.driver_version >= early_start::DRIVER
+                && get(CU_FUNC_ATTRIBUTE_PTX_VERSION)? as u32 >= early_start::TARGET;
             info.parameter_sizes = self.parameter_sizes(function);
         }
         Ok((RawKernel { device: module.device, id: function as u64 }, info))
@@ -158,6 +165,10 @@ unsafe impl Modules for Cuda {
         argument_pointers(arguments, |pointers| unsafe {
             if launch.cooperative {
                 self.api.cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, pointers)
+            } else if launch.early_start {
+                let (grid, block, attributes) = (launch.grid, launch.block, &early_start::ATTRIBUTE);
+                let config = LaunchConfig { grid, block, shared, stream, attributes, count: 1 };
+                self.api.cuLaunchKernelEx(&config, function, pointers, ptr::null_mut())
             } else {
                 self.api.cuLaunchKernel(
                     function,

@@ -26,6 +26,12 @@ BULK_KERNEL bulk_sum_f16(const Bulk job) { bulk_collective<ReduceTiles<FloatSum<
 BULK_KERNEL bulk_sum_bf16(const Bulk job) { bulk_collective<ReduceTiles<FloatSum<BF16, 4>>>(job); }
 BULK_KERNEL bulk_reduce(const Bulk job) { bulk_collective<ReduceTiles<AnyReduction<4>>>(job); }
 
-SYMGPU_KERNEL void meet(const Call call) { Meeting(call).enter(); }
+SYMGPU_KERNEL void meet(const Call call) {
+  await_previous_kernel();
+  Meeting(call).enter();
+}
 
-SYMGPU_KERNEL void __launch_bounds__(BULK_THREADS, 3) transfer(const Transfers job) { Endpoint(job).run(); }
+SYMGPU_KERNEL void __launch_bounds__(BULK_THREADS, 3) transfer(const Transfers job) {
+  await_previous_kernel();
+  Endpoint(job).run();
+}

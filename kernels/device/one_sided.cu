@@ -5,6 +5,8 @@ using namespace symgpu;
 
 // One block.
 SYMGPU_KERNEL void put_with_signal(u8* to, const u8* from, u64 bytes, u64* word, SignalOp op, u64 value) {
+  await_previous_kernel();
+  admit_next_kernel();
   detail::copy_share(to, from, bytes, threadIdx.x, blockDim.x);
   __syncthreads();
   if (threadIdx.x == 0) detail::update(word, op, value);
@@ -20,8 +22,12 @@ SYMGPU_KERNEL void copy_rows(u8* to, const u8* from, Rows rows) {
 
 // One thread.
 SYMGPU_KERNEL void wait_for_signal(Team team, const u64* word, Compare compare, u64 operand) {
+  await_previous_kernel();
   wait(team, word, compare, operand);
 }
 
 // One block. The last slot is kept for this.
-SYMGPU_KERNEL void stream_barrier(Team team) { barrier(team, BARRIER_SLOTS - 1); }
+SYMGPU_KERNEL void stream_barrier(Team team) {
+  await_previous_kernel();
+  barrier(team, BARRIER_SLOTS - 1);
+}

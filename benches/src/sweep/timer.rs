@@ -73,9 +73,14 @@ impl<'a> Timer<'a> {
         let start = Instant::now();
         run()?;
         let done = self.stream.record()?;
-        // A long wait sleeps between its looks, which would add to the time.
+        // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
+        self.team.host_barrier()?;
+        // A long wait sleeps between its looks, which would add more to the time than these pauses do.
         while !done.is_reached()? && start.elapsed().as_secs() == 0 {
-            std::thread::yield_now();
+            let pause = Instant::now() + start.elapsed() / 400;
+            while Instant::now() < pause {
+                std::thread::yield_now();
+            }
         }
         done.synchronize()?;
         let elapsed = start.elapsed().as_secs_f64() * 1e6;

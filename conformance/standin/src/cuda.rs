@@ -27,6 +27,17 @@ struct MemoryOperation {
     rest: [u64; 2],
 }
 
+/// `CUlaunchConfig`. An attribute is its id, padding, and 64 bytes of value.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared: u32,
+    stream: Handle,
+    attributes: *const [u32; 18],
+    count: u32,
+}
+
 fn word_op(op: &MemoryOperation) -> Reply<WordOp> {
     match (op.operation, op.flags) {
         (4, 0) => Ok(WordOp::WaitAtLeast(op.address, op.value)),
@@ -188,6 +199,17 @@ crate::exports! {
         require(extra == 0, NOT_SUPPORTED, "packed arguments are not modelled")?;
         let launch = Launch::new_3d([gx, gy, gz], [bx, by, bz]).shared_memory(shared as usize);
         call.launch(function, launch, stream, arguments)
+    }
+    fn cuLaunchKernelEx(config: *const LaunchConfig, function: Handle, arguments: *const *const u8, extra: usize) {
+        require(extra == 0, NOT_SUPPORTED, "packed arguments are not modelled")?;
+        let config = config.as_ref().ok_or(INVALID_VALUE)?;
+        for index in 0..config.count as usize {
+            // An overlap is never promised, so the launch may stay in order.
+            require((*config.attributes.add(index))[0] == 6, NOT_SUPPORTED, "that attribute is not modelled")?;
+            require(!call.is_capturing(config.stream)? || call.version() >= 12_030, NOT_SUPPORTED, "no such edge")?;
+        }
+        let launch = Launch::new_3d(config.grid, config.block).shared_memory(config.shared as usize);
+        call.launch(function, launch, config.stream, arguments)
     }
     fn cuLaunchCooperativeKernel(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle,

@@ -25,6 +25,8 @@ impl Stream {
             self.platform().require_same(&kernel.module.platform)?;
             check_shape(self.device(), kernel, &launch)?;
             check_arguments(&kernel.entry, raw.fields)?;
+            let early_start = launch.early_start && kernel.entry.info.can_start_early && !launch.cooperative;
+            let launch = Launch { early_start, ..launch };
             self.enqueue(usage, |backend, stream| {
                 if launch.grid.contains(&0) {
                     return Ok(());
@@ -38,7 +40,7 @@ impl Stream {
 
 fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> {
     let (limits, Entry { name, raw, info }) = (device.info(), &*kernel.entry);
-    let Launch { grid, block, shared_memory, cooperative } = *launch;
+    let Launch { grid, block, shared_memory, cooperative, .. } = *launch;
     if raw.device != device.ordinal() {
         let home = raw.device;
         return Err(Error::invalid(format!(

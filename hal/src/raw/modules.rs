@@ -50,6 +50,8 @@ pub struct KernelInfo {
     pub static_shared_memory: usize,
     /// The size of each parameter, where the driver can tell.
     pub parameter_sizes: Option<Vec<usize>>,
+    /// Whether the backend wants to see [`Launch::early_start`] for this kernel. Otherwise it is cleared.
+    pub can_start_early: bool,
 }
 
 /// The shape of a launch.
@@ -64,6 +66,8 @@ pub struct Launch {
     pub shared_memory: usize,
     /// Whether all blocks must be resident at once.
     pub cooperative: bool,
+    /// Whether the kernel may start before the kernel ahead of it has ended.
+    pub early_start: bool,
 }
 
 impl Launch {
@@ -74,7 +78,7 @@ impl Launch {
 
     /// A grid and a block with three axes.
     pub fn new_3d(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block, shared_memory: 0, cooperative: false }
+        Self { grid, block, shared_memory: 0, cooperative: false, early_start: false }
     }
 
     /// Gives each block dynamic shared memory.
@@ -88,6 +92,15 @@ impl Launch {
     #[must_use]
     pub fn cooperative(mut self) -> Self {
         self.cooperative = true;
+        self
+    }
+
+    /// Lets the kernel start while the kernel ahead of it on the stream ends, where the device can do that.
+    ///
+    /// Each of its threads must call `await_previous_kernel()` of the device header before it touches memory.
+    #[must_use]
+    pub fn early_start(mut self) -> Self {
+        self.early_start = true;
         self
     }
 }

@@ -138,6 +138,7 @@ template <class Tiles>
 SYMGPU_FN void bulk_collective(const Bulk& job) {
   __shared__ u8* sources[MAX_RANKS];
   __shared__ u8* targets[MAX_RANKS];
+  await_previous_kernel();
   Meeting meeting(job.call);
   job.sources.list(sources, 2 * MAX_RANKS);
   job.targets.list(targets, 3 * MAX_RANKS);

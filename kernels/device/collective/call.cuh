@@ -106,6 +106,7 @@ class Meeting {
   SYMGPU_FN void leave() {
     if (!(call.steps & LEAVE)) return;
     __syncthreads();
+    admit_next_kernel();
     if (!is_greeter()) return;
     store_release(peers_word(past + 2), tagged(call.signature, past + 2));
     await(past + 2);

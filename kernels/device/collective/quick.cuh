@@ -73,6 +73,7 @@ SYMGPU_FN void quick_collective(const Quick& job) {
   bool works = threadIdx.x < job.block_slots && slot < job.slots;
   u32 send_to = works ? job.send_to : 0;
 
+  await_previous_kernel();
   // All loads start before anything uses one: a trip to the cache is a tenth of the whole call.
   Counters past = counters(call);
   Pair data[PIECES] = {};
@@ -100,6 +101,7 @@ SYMGPU_FN void quick_collective(const Quick& job) {
     await_greeting<false>(team, greetings(call, meeting) + peer, greeting, peer);
   }
   __syncthreads();
+  admit_next_kernel();
   if (threadIdx.x == 0) counters(call) = {meeting, round};
   expire_old_packets(mailbox, team.size * MAILBOX_SLOTS, round);
 }

@@ -105,6 +105,7 @@ SYMGPU_FN void small_collective(const Small& job) {
   bool works = crew < job.crews && offset < job.bytes;
   bool greets = threadIdx.x >= blockDim.x - WARP_SIZE;
 
+  await_previous_kernel();
   Counters past = counters(call);
   u32 meeting = past.meetings + 1, round = past.packet_rounds + 1;
   u64 greeting = tagged(call.signature, meeting);

@@ -112,6 +112,16 @@ struct DmaQueues {
     return true;
   }
 
+  // Two relaxed stores in one trip across the bus.
+  static SYMGPU_FN void store_two(u64* at, u64 first, u64 second) {
+#if SYMGPU_HIP
+    store_relaxed(at, first);
+    store_relaxed(at + 1, second);
+#else
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second) : "memory");
+#endif
+  }
+
   // The addresses are this rank's. The host checks them against the heap and finds the peer's.
   SYMGPU_FN bool request(u32 queue, u64 to, u64 from, u64 bytes, u64 signal, u64 value) const {
     u64 number = fetch_add_relaxed<Scope::Device>(state + NEXT, 1);
@@ -127,7 +137,7 @@ struct DmaQueues {
     u64 lap = u64(number & ring_slots ? 2 : 1) << PAYLOAD_BITS;
     const u64 words[] = {to, from, bytes, signal, u64(queue) << 32 | u32(value), value >> 32};
 #pragma unroll
-    for (u32 index = 0; index < 6; index++) store_relaxed(slot + index, lap | words[index]);
+    for (u32 at = 0; at < 6; at += 2) store_two(slot + at, lap | words[at], lap | words[at + 1]);
 
     for (u64 seen = requested(queue); seen <= number;) {
       u64 found = compare_exchange_relaxed<Scope::Device>(state + REQUESTED + queue, seen, number + 1);

@@ -1,4 +1,4 @@
-// What differs between CUDA and HIP, apart from memory ordering: warps and the clock.
+// What differs between CUDA and HIP, apart from memory ordering: warps, early starts and the clock.
 #pragma once
 
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
@@ -134,6 +134,24 @@ SYMGPU_FN bool sync_block_all(bool vote) {
   return __syncthreads_and(vote);
 #endif
 }
+
+#if SYMGPU_HIP
+#define SYMGPU_FROM_SM_90(instruction)
+#elif __CUDA_ARCH__ >= 900
+#define SYMGPU_FROM_SM_90(instruction) asm volatile(instruction ::: "memory")
+#else
+// The CUDA backend takes this comment away on a card that has the instruction.
+#define SYMGPU_FROM_SM_90(instruction) asm volatile("// from sm_90 on: " instruction ::: "memory")
+#endif
+
+// Waits until the kernel ahead on the stream has ended. After `Launch::early_start`, every thread calls this first.
+SYMGPU_FN void await_previous_kernel() { SYMGPU_FROM_SM_90("griddepcontrol.wait;"); }
+
+// Once every block has called this or ended, the next kernel may start early. That kernel can fill the card, so
+// call it only when all that this one waits for is running.
+SYMGPU_FN void admit_next_kernel() { SYMGPU_FROM_SM_90("griddepcontrol.launch_dependents;"); }
+
+#undef SYMGPU_FROM_SM_90
 
 // AMD's constant-rate counter ticks at 25 MHz up to gfx90a, and at 100 MHz since.
 #ifndef SYMGPU_NS_PER_TICK

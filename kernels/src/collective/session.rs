@@ -63,6 +63,8 @@ impl<'a> Session<'a> {
 
     /// Launches a kernel whose one parameter is `job`.
     pub fn launch(&self, kernel: &Kernel, shape: Launch, job: impl Pod) -> Result<()> {
+        // Every kernel first awaits the one before it, so its own start can overlap that one's end.
+        let shape = shape.early_start();
         // SAFETY: this module's callers pair each kernel with its struct, whose addresses lie within the checked
         // buffers or the communicator's memory. `Job` keeps both, and a peer's copy is touched only once that peer
         // has shown the same signature. Every wait has the team's deadline.

@@ -74,7 +74,7 @@ pub(super) fn send<T: Pod>(
             backend.word_ops(stream, &[WordOp::Write(word.address, value)])
         });
     }
-    let launch = Launch::new(1, (bytes as u32 / 16).clamp(1, 512).next_multiple_of(32));
+    let launch = Launch::new(1, (bytes as u32 / 16).clamp(1, 512).next_multiple_of(32)).early_start();
     with_kernels(team.device(), |kernels| {
         // SAFETY: both ranges hold `bytes`, and the arguments keep them and the word.
         unsafe {
@@ -108,7 +108,7 @@ pub(super) fn wait(
             unsafe {
                 stream.launch(
                     &kernels.wait_for_signal,
-                    Launch::new(1, 1),
+                    Launch::new(1, 1).early_start(),
                     &[&team.node(), &word, &code, &value],
                 )
             }
@@ -124,7 +124,7 @@ pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
         return team.gate_barrier(stream);
     }
     team.require_stream(stream)?;
-    let launch = Launch::new(1, team.size() as u32);
+    let launch = Launch::new(1, team.size() as u32).early_start();
     with_kernels(team.device(), |kernels| {
         // SAFETY: the team is the one parameter, and the wait has its deadline.
         unsafe { stream.launch(&kernels.stream_barrier, launch, &[team, &InTurn(team.barrier_order())]) }

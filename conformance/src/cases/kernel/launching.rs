@@ -20,7 +20,29 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(4, wrong_arguments_are_refused),
         on_device!(5, a_full_cooperative_grid_is_resident),
         on_device!(5, a_cooperative_grid_that_cannot_fit_is_refused),
+        on_device!(10, early_starts_keep_the_order_of_the_stream),
     ]
+}
+
+fn early_starts_keep_the_order_of_the_stream(cx: &Context) -> Verdict {
+    let (stream, kernel) = (cx.stream()?, PROBES.kernel(cx.device(), "early_step")?);
+    let (mut value, addends) = (stream.alloc::<u32>(1)?, 1..9u32);
+    let mut queue = |stream: &Stream| {
+        stream.fill(&mut value, 5)?;
+        // SAFETY: the kernel takes these types, awaits the one before it, and touches one element.
+        addends.clone().try_for_each(|addend| unsafe {
+            stream.launch(&kernel, Launch::new(1, 1).early_start(), &[&value, &addend])
+        })?;
+        stream.upload(&[0]).and_then(|mut copy| stream.copy(&mut copy, &value).map(|()| copy))
+    };
+    let (eager, mut replayed) = (queue(&stream)?, None);
+    let graph = stream.capture(|stream| queue(stream).map(|copy| replayed = Some(copy)))?;
+    stream.replay(&graph)?;
+    let expected = Step::model(&[5], addends);
+    [Some(eager), replayed]
+        .iter()
+        .flatten()
+        .try_for_each(|copy| expect_same(&stream.download(copy)?, &expected))
 }
 
 fn every_thread_of_three_axes_runs_once(cx: &Context) -> Verdict {

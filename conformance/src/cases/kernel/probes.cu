@@ -21,6 +21,16 @@ SYMGPU_KERNEL void step(u32* values, u64 count, u32 addend) {
   }
 }
 
+// As `step`, with the next kernel let in before anything is done, and a late store.
+SYMGPU_KERNEL void early_step(u32* value, u32 addend) {
+  await_previous_kernel();
+  admit_next_kernel();
+  u32 before = *value;
+  for (u64 start = now_ns(); now_ns() - start < 20000;) {
+  }
+  *value = before * 3 + addend;
+}
+
 SYMGPU_KERNEL void positions(u32* out) {
   u32* mine = out + 4 * (block_index() * thread_count() + thread_index());
   mine[0] += threadIdx.x | threadIdx.y << 10 | threadIdx.z << 20;
