@@ -53,6 +53,12 @@ misuse! {
     a_foreign_type_passes_a_shared_view_off_as_writable: "struct Mine(Pinned<u32>);",
         right "impl Mine {", wrong "impl AsView<u32> for Mine {",
         "fn view(&self) -> View<'_, u32> { self.0.view() } }";
+    a_foreign_element_makes_a_shared_view_writable: "struct Mine; trait Own<T> { fn view_mut(&mut self) -> ViewMut<'_, T>; }",
+        right "impl Own<Mine> for View<'_, Mine> {", wrong "impl AsViewMut<Mine> for View<'_, Mine> {",
+        "fn view_mut(&mut self) -> ViewMut<'_, Mine> { todo!() } }";
+    a_foreign_element_gives_a_buffer_another_view: "struct Mine; trait Own<T> { fn view(&self) -> View<'_, T>; }",
+        right "impl Own<Mine> for Buffer<u8> {", wrong "impl AsView<Mine> for Buffer<u8> {",
+        "fn view(&self) -> View<'_, Mine> { todo!() } }";
     a_scope_ends_on_another_thread: "",
         right "let moved = a;", wrong "let moved = NoGrowth::enter();", "std::thread::spawn(move || drop(moved));";
 }

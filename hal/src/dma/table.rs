@@ -71,7 +71,8 @@ impl DmaOptions {
 /// A queue to each rank, this one included, on each channel. Clones are the same table.
 ///
 /// As a kernel's argument it is a `symgpu::DmaQueues`, whose requests a host thread hands to the engines. The
-/// host's calls and kernels' requests are ordered against each other only by a flush.
+/// host's calls and kernels' requests are ordered against each other only by a flush. A kernel's put reads its source
+/// later, and nothing keeps that: whoever launches the kernel keeps it until a flush.
 #[derive(Clone)]
 pub struct DmaQueues(pub(super) Arc<Table>);
 

@@ -3,7 +3,6 @@
 use std::any::Any;
 
 use crate::extend::{Arguments, Usage};
-use crate::lifetime::log_failure;
 use crate::raw::{RawEvent, RawStream};
 use crate::{Argument, Device, Error, ErrorKind, Result, Stream};
 
@@ -48,7 +47,7 @@ impl Stream {
         })?;
         let usage = &*gathered.usage();
         // The stream is not locked meanwhile, so `body` may use it.
-        let note = || self.note(usage).inspect_err(|_| log_failure(self.note(&usage.lifetimes_only())));
+        let note = || self.note(usage).inspect_err(|_| self.keep_for_queued(usage));
         let after = || self.platform().call("Stream::with_native", note);
         finally(|| Ok(body(self.timeline().raw.id)), after)
     }

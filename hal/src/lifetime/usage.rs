@@ -185,6 +185,7 @@ impl Timeline {
         }
         for (last, number) in serials.iter().filter_map(|last| last.as_ref()) {
             if !Arc::ptr_eq(last, self) {
+                self.platform.require_same(&last.platform)?;
                 last.precede(*number, self.raw)?;
             }
         }

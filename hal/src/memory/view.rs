@@ -23,22 +23,25 @@ pub struct View<'a, T> {
 pub struct ViewMut<'a, T>(View<'a, T>);
 
 /// A buffer or a view that work may read. Only symgpu's own types implement it.
-pub trait AsView<T>: Sealed {
+pub trait AsView<T>: Readable<T> {
     /// All of it.
     fn view(&self) -> View<'_, T>;
 }
 
-/// Callers write through the view of what they borrow mutably, which another crate's type could abuse.
-pub trait Sealed {}
-
-impl<T> Sealed for View<'_, T> {}
-impl<T> Sealed for ViewMut<'_, T> {}
-
-/// A buffer or a view that work may write.
-pub trait AsViewMut<T>: AsView<T> {
+/// A buffer or a view that work may write. Only symgpu's own types implement it.
+pub trait AsViewMut<T>: AsView<T> + Writable {
     /// All of it.
     fn view_mut(&mut self) -> ViewMut<'_, T>;
 }
+
+// Calls write through the view of what they borrow mutably, so both traits are sealed. One seal with no parameter
+// would not do: a crate may implement them for our types, with an element type of its own.
+pub trait Readable<T> {}
+pub trait Writable {}
+
+impl<T> Readable<T> for View<'_, T> {}
+impl<T> Readable<T> for ViewMut<'_, T> {}
+impl<T> Writable for ViewMut<'_, T> {}
 
 impl<'a, T: Pod> View<'a, T> {
     /// The first `len` elements, which the allocation holds.
@@ -139,6 +142,15 @@ impl<'a, T: Pod> View<'a, T> {
         let end = (self.address() + self.size_in_bytes() as u64)
             .min(other.address() + other.size_in_bytes() as u64);
         self.address().max(other.address()) < end && self.allocation.platform == other.allocation.platform
+    }
+
+    /// The same range, to write: for a library that has taken a caller's [`ViewMut`] apart.
+    ///
+    /// # Safety
+    ///
+    /// If it is pinned, the host holds no slice of it.
+    pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {
+        ViewMut(self)
     }
 
     #[inline]
@@ -280,7 +292,8 @@ macro_rules! buffer_basics {
             }
         }
 
-        impl<T> $crate::memory::view::Sealed for $buffer<T> {}
+        impl<T> $crate::memory::view::Readable<T> for $buffer<T> {}
+        impl<T> $crate::memory::view::Writable for $buffer<T> {}
 
         impl<T: $crate::Pod> $crate::AsView<T> for $buffer<T> {
             #[inline]

@@ -174,6 +174,11 @@ impl Stream {
         timeline.submit(usage, |_| enqueue(timeline.platform.backend(), timeline.raw))
     }
 
+    /// Keeps what `usage` names for work that is already queued, after a failure has refused the usual note.
+    pub(crate) fn keep_for_queued(&self, usage: &Usage<'_>) {
+        log_failure(self.enqueue(&usage.lifetimes_only(), |_, _| Ok(())));
+    }
+
     /// Refuses what [`enqueue`](Self::enqueue) would, for work in several steps that must not stop halfway.
     pub(crate) fn check_usage(&self, usage: &Usage<'_>) -> Result<()> {
         usage.validate(self.timeline()).map(drop)

@@ -74,7 +74,7 @@ impl SymmetricBuffer<u64> {
     }
 }
 
-impl crate::memory::view::Sealed for Signal<'_> {}
+impl crate::memory::view::Readable<u64> for Signal<'_> {}
 
 impl AsView<u64> for Signal<'_> {
     #[inline]

@@ -62,6 +62,25 @@ impl Drop for Running {
     }
 }
 
+type Run<'a> = dyn Fn(usize) + Sync + 'a;
+
+/// Not a reference, which would have to stay valid until the thread's closure returns, after its count is gone.
+#[derive(Clone, Copy)]
+struct Borrowed(*const Run<'static>);
+
+// SAFETY: it stands for a shared reference to what is `Sync`.
+unsafe impl Send for Borrowed {}
+
+impl Borrowed {
+    /// # Safety
+    ///
+    /// What it points to is alive.
+    unsafe fn call(self, rank: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.0)(rank) }
+    }
+}
+
 /// Waits for the threads however the scope is left, as they borrow from it.
 struct Join<'a>(&'a Platform, Arc<AtomicUsize>);
 
@@ -122,15 +141,16 @@ impl TeamOptions {
 
         platform.inspect(|inspector| inspector.release(start));
         let threads = Join(platform, Arc::default());
-        // SAFETY: `threads` waits until no thread holds the reference any more, before what it borrows is dropped.
-        let run: &'static (dyn Fn(usize) + Sync) =
-            unsafe { std::mem::transmute(&run as &(dyn Fn(usize) + Sync)) };
+        // SAFETY: only the lifetime changes.
+        let run =
+            Borrowed(unsafe { std::mem::transmute::<*const Run<'_>, *const Run<'static>>(&raw const run) });
         for rank in 0..size {
             threads.1.fetch_add(1, Ordering::Relaxed);
             let running = Running(threads.1.clone());
             let thread = move || {
                 let _running = running;
-                run(rank);
+                // SAFETY: `threads` waits for `running` to drop, before what `run` borrows is dropped.
+                unsafe { run.call(rank) };
             };
             if let Err(error) = platform.host().spawn(Role::Rank(rank), Box::new(thread)) {
                 scope.fail(rank, Failure::Error(error.during(NAME)));

@@ -1,7 +1,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use symgpu_hal::extend::Usage;
+use symgpu_hal::extend::{Serial, Usage};
 use symgpu_hal::{ErrorKind, Result, Team};
 use symgpu_mock::{Checks, Mock};
 
@@ -46,4 +46,14 @@ fn finished_pinned_memory_is_not_busy_while_another_thread_queues() -> Result<()
         assert_eq!(pinned.as_slice()?, [7; 100]);
         Ok(())
     })
+}
+
+#[test]
+fn a_serial_passes_no_handle_to_another_backend() -> Result<()> {
+    let open = || Mock::new().devices(1).platform()?.device(0)?.stream();
+    let (ours, theirs, serial) = (open()?, open()?, Serial::new());
+    ours.submit("first", Usage::new().serialize(&serial), |_, _| Ok(()))?;
+    let error = theirs.submit("second", Usage::new().serialize(&serial), |_, _| Ok(())).unwrap_err();
+    assert!(error.cause().contains("two backends"), "{error}");
+    Ok(())
 }

@@ -5,6 +5,7 @@ mod child;
 mod exit;
 mod housekeeping;
 mod lifetimes;
+mod machines;
 mod spans;
 mod teardown;
 mod transfers;

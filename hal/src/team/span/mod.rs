@@ -20,7 +20,7 @@ use super::handle::Team;
 use super::health::Health;
 use super::{Member, TeamId};
 use crate::lifetime::{Fate, Serial, Usage};
-use crate::{Error, ErrorKind, Result, Stream, View, ViewMut};
+use crate::{Error, ErrorKind, Result, Stream, View};
 
 /// What moves the data of a team between machines. See [`TeamOptions::engine`](crate::TeamOptions::engine).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -243,7 +243,8 @@ impl Team {
                 (None, Hosts::Transport(_, courier)) => {
                     courier.exchange(stream, signature, [sends, receives], |errand, ops| {
                         let mut usage = Usage::new();
-                        self.add_to(usage.keep(errand));
+                        // A team that fails meanwhile refuses the closing turn, so each wait keeps the courier itself.
+                        self.add_to(usage.keep(errand).keep(held));
                         courier.add_to(&mut usage);
                         // SAFETY: `usage` keeps the words, and the courier ends the wait within the team's deadline.
                         stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, ops) })
@@ -257,16 +258,5 @@ impl Team {
     /// Whether [`exchange`](Self::exchange) compares signatures.
     pub fn compares_signatures(&self) -> bool {
         self.1.as_ref().is_some_and(|span| span.streams.is_none())
-    }
-}
-
-impl<'a, T: Pod> View<'a, T> {
-    /// The same range, to write: for a library that has taken a caller's [`ViewMut`] apart.
-    ///
-    /// # Safety
-    ///
-    /// If it is pinned, the host holds no slice of it.
-    pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {
-        ViewMut::new(self)
     }
 }

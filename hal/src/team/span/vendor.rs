@@ -82,14 +82,22 @@ impl Vendor {
         };
         let (sends, receives) = (raw(sends, |_| 0), raw(receives, |peer| peer + 1));
         let say = |state| [WordOp::Write(network.word.address, state)];
-        // SAFETY: `usage` keeps the network, its word and the messages, and the guard ends the wait.
-        stream.enqueue(&usage, |backend, stream| unsafe {
-            backend.word_ops(stream, &say(INSIDE))?;
-            backend.exchange(network.raw, stream, &sends, &receives)
-        })?;
-        self.await_ready()?;
-        // SAFETY: as above. The engine's work is only now sure to be ahead of this, so the usage is noted again.
-        stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, &say(OUTSIDE)) })
+        let queue = || {
+            // SAFETY: `usage` keeps the network, its word and the messages, and the guard ends the wait.
+            stream.enqueue(&usage, |backend, stream| unsafe {
+                backend.word_ops(stream, &say(INSIDE))?;
+                backend.exchange(network.raw, stream, &sends, &receives)
+            })?;
+            self.await_ready()?;
+            // SAFETY: as above. The engine's work is only now sure to be ahead of this, so the usage is noted again.
+            stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, &say(OUTSIDE)) })
+        };
+        queue().inspect_err(|error| {
+            // The engine may yet queue its work, unless it is stopped.
+            network.health.fail(error.clone());
+            network.abort();
+            stream.keep_for_queued(&usage);
+        })
     }
 
     /// As `Channel::swap`, through device memory and a stream that has no other work.
@@ -134,6 +142,11 @@ impl Network {
         unsafe { self.platform.backend().poll_network(self.raw) }
     }
 
+    fn abort(&self) {
+        // SAFETY: it is open until the drop.
+        log_failure(unsafe { self.platform.backend().abort_network(self.raw) });
+    }
+
     /// Fails the team if the exchange under way has failed or stalled. `since` is when it was first seen.
     fn inspect(&self, since: &mut Duration) {
         let now = self.platform.now();
@@ -160,8 +173,7 @@ fn guard(platform: &Platform, network: &Weak<Network>) {
             network.inspect(&mut since);
         }
         if network.health.has_failed() {
-            // SAFETY: it is open until the drop.
-            return log_failure(unsafe { platform.backend().abort_network(network.raw) });
+            return network.abort();
         }
         drop(network);
         platform
