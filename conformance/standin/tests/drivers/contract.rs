@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use symgpu_hal::ErrorKind;
 use symgpu_hal::raw::{Backend, Direction, Pattern, Priority, RawStream, Sharing, WordOp};
+use symgpu_hal::{ErrorKind, Platform, Result, TeamOptions};
+use symgpu_kernels::{Communicator, Reduce};
 
 use crate::child::on_each;
 use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_0, HIP_7_2, function};
@@ -83,23 +84,55 @@ fn the_stand_in_notices_the_wrong_way_to_pass_a_descriptor() {
     });
 }
 
+/// Runs `body` with no context current, and then with that of a device which it does not use.
+fn keeps_the_context(driver: Driver, mut body: impl FnMut()) {
+    // SAFETY: the calls only read and set this thread's state.
+    unsafe {
+        let other = if driver == CUDA_13 { ask("cuDevicePrimaryCtxRetain", [0, 5, 0, 0, 0], 0) } else { 5 };
+        for context in [0, other] {
+            assert_eq!(call(named(driver, "cuCtxSetCurrent", "hipSetDevice"), [context, 0, 0, 0, 0]), 0);
+            body();
+            assert_eq!(ask(named(driver, "cuCtxGetCurrent", "hipGetDevice"), [0; 5], 0), context);
+            assert!(driver == CUDA_13 || call("hipGetLastError", [0; 5]) == 0);
+        }
+    }
+}
+
 #[test]
 fn a_thread_keeps_its_context_and_its_last_error() {
     on_each(&[CUDA_13, HIP_6_3], &[], |driver| {
         let backend = driver.load().unwrap();
-        // SAFETY: the calls only read and set this thread's state.
-        unsafe {
-            let current = || ask(named(driver, "cuCtxGetCurrent", "hipGetDevice"), [0; 5], 0);
-            let other =
-                if driver == CUDA_13 { ask("cuDevicePrimaryCtxRetain", [0, 5, 0, 0, 0], 0) } else { 5 };
-            for context in [0, other] {
-                assert_eq!(call(named(driver, "cuCtxSetCurrent", "hipSetDevice"), [context, 0, 0, 0, 0]), 0);
-                backend.create_stream(3, Priority::High).unwrap();
-                assert_eq!(backend.allocate(2, 1 << 60).unwrap_err().kind(), ErrorKind::OutOfMemory);
-                assert_eq!(current(), context);
-                assert!(driver == CUDA_13 || call("hipGetLastError", [0; 5]) == 0);
-            }
-        }
+        keeps_the_context(driver, || {
+            backend.create_stream(3, Priority::High).unwrap();
+            assert_eq!(backend.allocate(2, 1 << 60).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        });
+    });
+}
+
+#[test]
+fn a_thread_keeps_its_context_while_it_uses_and_drops_what_another_made() {
+    let work = |platform: &Platform| -> Result<()> {
+        let options = TeamOptions::new().devices([3]);
+        let mut made = options.threads(platform, 1, |team| {
+            let stream = team.device().stream()?;
+            Ok((stream.upload(&[7u32; 4])?, stream, team))
+        })?;
+        let (buffer, stream, team) = made.remove(0);
+        let (communicator, mut pinned) = (Communicator::new(&team)?, team.device().pinned(4)?);
+        let mut sum = team.zeros::<u32>(4)?;
+        let graph =
+            stream.capture(|stream| communicator.all_reduce(stream, &mut sum, &buffer, Reduce::Sum))?;
+        stream.replay(&graph)?;
+        stream.copy(&mut pinned, &sum)?;
+        stream.synchronize()?;
+        drop((team, communicator, stream, graph));
+        assert_eq!(pinned.as_slice()?, [7; 4]);
+        Ok(())
+    };
+    on_each(&[CUDA_13, HIP_6_3], &[], |driver| {
+        let platform = Platform::new(driver.load().unwrap());
+        keeps_the_context(driver, || work(&platform).unwrap());
+        assert_eq!(rig::complaints(driver, 1), [""; 0]);
     });
 }
 
