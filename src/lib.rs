@@ -20,6 +20,29 @@
 //! # Ok::<(), symgpu::Error>(())
 //! ```
 //!
+//! # Where to start
+//!
+//! | For | See |
+//! |---|---|
+//! | one device | [`platform`], [`Device`], [`Stream`], [`Buffer`], [`Event`], [`Graph`], [`Matmul`] |
+//! | several | [`Team`], [`Communicator`], [`OneSided`], [`Multicasting`], [`DmaQueues`] |
+//! | your own kernels | [`load_code`], [`Module`], [`Stream::launch`] |
+//! | your own backend | [`raw`] |
+//!
+//! # Your own element types
+//!
+//! Buffers hold any [`Pod`](trait@Pod). To derive it without a dependency on [`bytemuck`], name this crate's:
+//!
+//! ```
+//! #[derive(Clone, Copy, symgpu::Pod, symgpu::Zeroable)]
+//! #[bytemuck(crate = "symgpu::bytemuck")]
+//! #[repr(C)]
+//! struct Particle {
+//!     position: [f32; 3],
+//!     mass: f32,
+//! }
+//! ```
+//!
 //! # Features
 //!
 //! Features only add, and none needs a GPU vendor's toolkit to build. [`platform`] chooses at run time.

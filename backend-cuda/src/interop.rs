@@ -15,8 +15,14 @@ use symgpu_hal::{AsView, AsViewMut, Buffer, Device, Error, ErrorKind, Pod, Resul
 
 use crate::Cuda;
 
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for symgpu_hal::Device {}
+    impl Sealed for symgpu_hal::Stream {}
+}
+
 /// cudarc's streams as symgpu's.
-pub trait CudarcDevice {
+pub trait CudarcDevice: sealed::Sealed {
     /// A stream that is cudarc's own, which it keeps alive. cudarc may go on using and capturing it.
     ///
     /// The per-thread stream is refused. Use a stream of symgpu's with [`CudarcStream`] there.
@@ -26,7 +32,7 @@ pub trait CudarcDevice {
 /// cudarc's slices on a symgpu stream, and symgpu's memory on a cudarc stream.
 ///
 /// Each call orders the two streams with events, before and after. The host does not wait.
-pub trait CudarcStream {
+pub trait CudarcStream: sealed::Sealed {
     /// Takes a slice over, with no copy. This stream's later work sees what cudarc has queued on it.
     fn adopt_slice<T: Pod>(&self, slice: CudaSlice<T>) -> Result<Buffer<T>, Refused<T>>;
 

@@ -27,8 +27,3 @@ pub use runner::Run;
 pub use settings::{Checks, Mock};
 pub use stand_in::KernelCall;
 pub use trace::{Operation, OperationKind};
-
-/// Which kernels of a PTX text the mock can run: see [`Module::survey`](symgpu_ptx::Module::survey).
-pub mod ptx {
-    pub use symgpu_ptx::{Error, ErrorKind, Module};
-}

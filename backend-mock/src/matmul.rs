@@ -100,7 +100,7 @@ fn load(
     for address in (0..rows).map(|row| row_address(start, layout, matrix, row)) {
         match layout.scalar {
             Scalar::F16 => stored.extend(memory.read(address, columns)?.into_iter().map(f16::to_f32)),
-            Scalar::Bf16 => stored.extend(memory.read(address, columns)?.into_iter().map(bf16::to_f32)),
+            Scalar::BF16 => stored.extend(memory.read(address, columns)?.into_iter().map(bf16::to_f32)),
             _ => stored.extend(memory.read::<f32>(address, columns)?),
         }
     }
@@ -121,7 +121,7 @@ fn store(
         let (address, each) = (row_address(start, layout, matrix, row), values.iter().copied());
         match layout.scalar {
             Scalar::F16 => memory.write(address, &Vec::from_iter(each.map(f16::from_f32))),
-            Scalar::Bf16 => memory.write(address, &Vec::from_iter(each.map(bf16::from_f32))),
+            Scalar::BF16 => memory.write(address, &Vec::from_iter(each.map(bf16::from_f32))),
             _ => memory.write(address, values),
         }
     })

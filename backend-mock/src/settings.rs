@@ -69,6 +69,19 @@ impl Checks {
 ///
 /// [`explore`](Self::explore) and its relatives run one thread at a time in simulated time, with every check.
 /// [`platform`](Self::platform) gives a machine that runs free, on the real clock.
+///
+/// ```
+/// # use symgpu_mock::{Cause, Finding, Mock};
+/// let report = Mock::new().find(10, |team| {
+///     let (producer, consumer) = (team.device().stream()?, team.device().stream()?);
+///     let mut values = team.device().alloc::<u32>(4)?;
+///     producer.fill(&mut values, 7)?;
+///     consumer.download(&values)?; // It should have waited for an event.
+///     Ok(())
+/// })?;
+/// assert!(matches!(&report.unwrap().findings[..], [Finding::Race(race)] if race.cause == Cause::MissingEventWait));
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Mock {

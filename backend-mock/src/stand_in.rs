@@ -1,5 +1,6 @@
 //! Rust closures that run on a stream, in place of a kernel.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -52,5 +53,11 @@ impl KernelCall<'_> {
     /// Stores a 64-bit word as a release at system scope, as a kernel does to set a signal.
     pub fn signal(&mut self, address: Address, value: u64) -> Result<()> {
         self.memory.signal(address, value)
+    }
+}
+
+impl fmt::Debug for KernelCall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KernelCall").field("launch", self.launch()).finish_non_exhaustive()
     }
 }

@@ -2,13 +2,18 @@
 //!
 //! A converted handle is borrowed: it is valid as long as the object that it came from.
 
+pub use hip_runtime_sys;
 use hip_runtime_sys::{self as sys, hipDeviceptr_t, hipEvent_t, hipFunction_t, hipModule_t, hipStream_t};
 use symgpu_hal::raw::{Address, RawEvent, RawKernel, RawModule, RawStream};
 
 use crate::api::{Destructor, IpcHandle};
 
+mod sealed {
+    pub trait Sealed {}
+}
+
 /// A handle of this backend that has a counterpart in `hip-runtime-sys`.
-pub trait ToHip {
+pub trait ToHip: sealed::Sealed {
     /// The counterpart.
     type Hip;
 
@@ -18,6 +23,8 @@ pub trait ToHip {
 
 macro_rules! conversions {
     ($($ours:ty => $theirs:ty),*) => {$(
+        impl sealed::Sealed for $ours {}
+
         impl ToHip for $ours {
             type Hip = $theirs;
 
@@ -29,6 +36,8 @@ macro_rules! conversions {
 }
 
 conversions!(RawStream => hipStream_t, RawEvent => hipEvent_t, RawModule => hipModule_t, RawKernel => hipFunction_t);
+
+impl sealed::Sealed for Address {}
 
 impl ToHip for Address {
     type Hip = hipDeviceptr_t;

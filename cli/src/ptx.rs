@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use symgpu::mock::ptx::Module;
+use symgpu_ptx::Module;
 
 use crate::failure::{Failure, Outcome};
 

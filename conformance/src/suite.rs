@@ -1,6 +1,7 @@
 //! Choosing cases and running them on one target.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -258,5 +259,11 @@ impl Suite {
 
     pub(crate) fn dismiss_workers(&self) {
         self.idle.lock().clear();
+    }
+}
+
+impl fmt::Debug for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Suite").field("name", &self.name).field("ranks", &self.ranks).finish_non_exhaustive()
     }
 }

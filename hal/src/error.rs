@@ -1,7 +1,7 @@
 //! The one error type.
 
 use std::borrow::Cow;
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -48,9 +48,23 @@ pub enum ErrorKind {
     System,
     /// Any other failure of a driver or a vendor's library.
     Driver,
+    /// A failure of the program's own, from [`Error::other`].
+    Other,
 }
 
 /// A failed call: the operation, the cause and, where there is one, the vendor's code.
+///
+/// ```
+/// # use symgpu_hal::{Error, ErrorKind, Team};
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// let error = platform.device(9).unwrap_err();
+/// assert_eq!((error.kind(), error.operation()), (ErrorKind::InvalidArgument, "Platform::device"));
+///
+/// // A rank's own errors end its team too.
+/// let error = Team::threads(&platform, 1, |_| "x".parse::<u32>().map_err(Error::other)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Other);
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error(transparent)]
 pub struct Error(Box<Details>);
@@ -80,6 +94,12 @@ impl Error {
     /// An [`ErrorKind::Unsupported`].
     pub fn unsupported(reason: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unsupported, reason)
+    }
+
+    /// An error of the program's own, for closures that must return symgpu's: `.map_err(Error::other)?`.
+    pub fn other(error: impl fmt::Display) -> Self {
+        // The alternate form of anyhow's and eyre's errors has their causes too.
+        Self::new(ErrorKind::Other, format!("{error:#}"))
     }
 
     /// Names the operation. The outermost name wins, as that is the call that the user made.
@@ -126,6 +146,12 @@ impl Error {
     /// The rank at fault, where one is known.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(ErrorKind::System, error.to_string())
     }
 }
 

@@ -7,9 +7,12 @@
 //!   dropped or forgotten, and no drop waits for a device or a peer.
 //! - **Ordering is explicit.** Streams are ordered against each other by [`Event`]s.
 //! - **Nothing hangs.** Every wait has a deadline.
+//!
+//! Items that these pages hide serve symgpu's other crates, and may change in any release.
 
 mod device;
 mod dma;
+#[doc(hidden)]
 pub mod driver;
 mod error;
 mod interop;
@@ -22,11 +25,12 @@ pub mod raw;
 mod stream;
 mod team;
 
-pub use bytemuck::{Pod, Zeroable};
+pub use async_trait::async_trait;
+pub use bytemuck::{self, Pod, Zeroable};
 pub use device::*;
 pub use dma::*;
 pub use error::{Error, ErrorKind, Result};
-pub use half::{bf16, f16};
+pub use half::{self, bf16, f16};
 pub use kernel::*;
 pub use matmul::*;
 pub use memory::*;
@@ -38,7 +42,11 @@ pub use team::*;
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
 pub mod extend {
     pub use crate::kernel::arguments::Arguments;
-    pub use crate::lifetime::{Fate, Held, Serial, Usage};
-    pub use crate::memory::words::HostWords;
-    pub use crate::team::for_libraries::*;
+    pub use crate::lifetime::{Held, Usage};
+    #[doc(hidden)]
+    pub use crate::{
+        lifetime::{Fate, Serial},
+        memory::words::HostWords,
+        team::for_libraries::*,
+    };
 }

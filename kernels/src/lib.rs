@@ -9,6 +9,8 @@ mod one_sided;
 
 pub use collective::*;
 pub use copies::*;
-pub use embedded::*;
+#[doc(hidden)]
+pub use embedded::DeviceCode;
+pub use embedded::{headers, source_with_header};
 pub use multicast::*;
 pub use one_sided::*;

@@ -1,5 +1,7 @@
 //! A PTX parser and interpreter: the processor of symgpu's mock GPU.
 //!
+//! It is a part of `symgpu-mock` with no API for programs, and may change in any release.
+//!
 //! The crate knows nothing of devices, streams or time. The machine around it owns global memory and
 //! the schedule:
 //!

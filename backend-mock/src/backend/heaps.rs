@@ -108,6 +108,7 @@ impl Locked<'_> {
 /// For a stand-in of a driver that hands out addresses before it knows their memory.
 #[doc(hidden)]
 impl MockBackend {
+    #[doc(hidden)]
     pub fn reserve_addresses(&self, bytes: usize) -> Result<Address> {
         self.machine.observe().world.reserve(bytes)
     }
@@ -115,6 +116,7 @@ impl MockBackend {
     /// # Safety
     ///
     /// As for [`Heaps::map_segment`], and the addresses are reserved.
+    #[doc(hidden)]
     pub unsafe fn map_segment_at(
         &self,
         segment: RawSegment,

@@ -57,6 +57,7 @@ impl MockBackend {
     /// # Safety
     ///
     /// As for [`Multicast::map_multicast`], and the addresses are [reserved](Self::reserve_addresses).
+    #[doc(hidden)]
     pub unsafe fn map_multicast_at(
         &self,
         group: RawMulticast,

@@ -17,6 +17,16 @@ use crate::{Error, ErrorKind, Result};
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A backend's devices. Clones are cheap and share everything.
+///
+/// A program gets one from `symgpu::platform()`, and a test from the mock.
+///
+/// ```
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// for ordinal in 0..platform.device_count() {
+///     println!("{} device {ordinal}: {}", platform.name(), platform.device(ordinal)?.info().name);
+/// }
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Platform(Arc<Shared>);
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -142,4 +143,10 @@ pub fn no_such_kernel(name: &str) -> Error {
         ErrorKind::InvalidKernel,
         format!("the module has no kernel '{name}'; is it declared extern \"C\"?"),
     )
+}
+
+impl<F: FnOnce() -> Result<()>> fmt::Debug for Undo<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Undo").finish_non_exhaustive()
+    }
 }

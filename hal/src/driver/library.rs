@@ -83,6 +83,7 @@ impl Library {
 /// error through the table's own `fn failure(&self, call: &str, status: i32) -> Error`. `resolve(&Library)`
 /// fills the table. A missing `optional` function gives [`Unsupported`](crate::ErrorKind::Unsupported) when
 /// it is called.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! function_table {
     (

@@ -1,5 +1,6 @@
 //! What can be passed to a kernel.
 
+use std::fmt;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -131,5 +132,11 @@ impl<A: Argument + ?Sized> Argument for &mut A {
     #[inline]
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
         (**self).append_to(arguments)
+    }
+}
+
+impl fmt::Debug for Arguments<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arguments").field("fields", &self.fields).finish_non_exhaustive()
     }
 }

@@ -14,6 +14,23 @@ use crate::{Device, Error, ErrorKind, Platform, Result, Source};
 ///
 /// Loading waits until no work on the device waits for a peer. Ranks that share a device therefore load
 /// their modules before any of them starts to wait.
+///
+/// ```
+/// # use symgpu_hal::Launch;
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// const PTX: &str = ".version 7.0 .target sm_70 .address_size 64
+///     .visible .entry set(.param .u64 to, .param .u32 value) {
+///         .reg .u64 %to; .reg .u32 %value;
+///         ld.param.u64 %to, [to]; ld.param.u32 %value, [value]; st.u32 [%to], %value; ret;
+///     }";
+/// let kernel = stream.device().load_ptx(PTX)?.kernel("set")?;
+/// let word = stream.alloc::<u32>(1)?;
+/// // SAFETY: the arguments match the kernel, which writes one word.
+/// unsafe { stream.launch(&kernel, Launch::new(1, 1), &[&word, &7_u32]) }?;
+/// assert_eq!(stream.download(&word)?, [7]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Module(Held<Loaded>);
 

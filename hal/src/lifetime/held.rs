@@ -1,5 +1,6 @@
 //! A value that outlives the work that uses it.
 
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -58,5 +59,11 @@ impl<T: Send + Sync + 'static> Drop for Holder<T> {
         // SAFETY: this is the only place that takes the value, and nothing reads it afterwards.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
         self.platform.after(self.uses.take(), move || drop(value));
+    }
+}
+
+impl<T: Send + Sync + 'static> fmt::Debug for Held<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Held").finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! Work that must not overlap, whichever streams it is on.
 
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -24,5 +25,11 @@ impl Serial {
     /// Its identity, and the order in which several are locked.
     pub(super) fn key(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+}
+
+impl fmt::Debug for Serial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Serial").finish_non_exhaustive()
     }
 }

@@ -128,7 +128,7 @@ fn data_type(scalar: Scalar) -> u32 {
     match scalar {
         Scalar::F32 => 0,
         Scalar::F16 => 2,
-        Scalar::Bf16 => 14,
+        Scalar::BF16 => 14,
     }
 }
 

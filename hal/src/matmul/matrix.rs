@@ -26,7 +26,7 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => Bf16);
+elements!(f32 => F32, f16 => F16, bf16 => BF16);
 
 /// A matrix, or a batch of them, that a multiply reads. It is stored row by row.
 #[derive(Clone, Copy, Debug)]

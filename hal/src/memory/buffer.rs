@@ -12,6 +12,15 @@ use crate::{Device, Pod, Result, Stream};
 /// Elements in a device's memory.
 ///
 /// Dropping it never blocks, and queued work and graphs that use it keep its memory.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// let mut values = stream.zeros::<f32>(4)?;
+/// stream.fill(&mut values.slice_mut(2..)?, 1.5)?;
+/// assert_eq!(stream.download(&values.slice(1..3)?)?, [0.0, 1.5]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct Buffer<T> {
     allocation: Arc<Allocation>,
     len: usize,

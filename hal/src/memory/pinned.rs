@@ -11,6 +11,16 @@ use super::view::buffer_basics;
 use crate::{Device, Error, ErrorKind, Pod, Result};
 
 /// Elements in pinned host memory. Copies to and from it run at the bus's speed and do not hold up the host.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// let mut on_host = stream.device().pinned::<u32>(3)?;
+/// stream.copy(&mut on_host, &stream.upload(&[1, 2, 3])?)?;
+/// stream.synchronize()?; // While the copy is queued, `as_slice` gives `Busy`.
+/// assert_eq!(on_host.as_slice()?, [1, 2, 3]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct Pinned<T> {
     allocation: Arc<Allocation>,
     len: usize,

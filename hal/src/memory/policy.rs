@@ -14,6 +14,16 @@ thread_local! {
 /// While one lives, a call on this thread that would allocate from the driver or build a plan fails with
 /// [`ErrorKind::GrowthForbidden`]. Cached memory is still handed out, after a wait of up to two seconds if
 /// queued work still uses all that fits. Scopes nest.
+///
+/// ```
+/// # use symgpu_hal::{ErrorKind, NoGrowth};
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let device = platform.device(0)?;
+/// let _scope = NoGrowth::enter();
+/// assert_eq!(device.alloc::<u8>(1 << 20).unwrap_err().kind(), ErrorKind::GrowthForbidden);
+/// # Ok(()) }).unwrap();
+/// ```
+#[derive(Debug)]
 #[must_use = "the scope ends when this is dropped"]
 pub struct NoGrowth(PhantomData<*const ()>);
 
@@ -47,6 +57,7 @@ impl Drop for NoGrowth {
 
 /// While one lives, this thread's allocations come from the driver at their exact size, and go back to it when
 /// they are dropped. Scopes nest.
+#[derive(Debug)]
 #[must_use = "the scope ends when this is dropped"]
 pub struct Uncached(PhantomData<*const ()>);
 

@@ -91,6 +91,7 @@ impl<T: Pod> MulticastBuffer<T> {
     ///
     /// Programs call `team.alloc_multicast`, which also loads the kernels behind the operations on a stream.
     #[track_caller]
+    #[doc(hidden)]
     pub fn new(team: &Team, len: usize, options: MulticastOptions) -> Result<Self> {
         team.collective("Team::alloc_multicast", |call| {
             team.require_one_machine()?;
@@ -178,6 +179,7 @@ impl Team {
     /// The hardware multicast address of `view`, if it lies in such a buffer of this team. Only `multimem`
     /// instructions may use it, and only touching `view` keeps it valid.
     #[inline]
+    #[doc(hidden)]
     pub fn multicast_address<T: Pod>(&self, view: View<'_, T>) -> Option<Address> {
         Binding::address_of(segment_of(view)?, view.address()).filter(|_| self.locate(view).is_some())
     }

@@ -148,3 +148,12 @@ impl Host for SystemHost {
         }
     }
 }
+
+impl fmt::Debug for Wait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wait")
+            .field("what", &self.what.to_string())
+            .field("deadline", &self.deadline)
+            .finish_non_exhaustive()
+    }
+}

@@ -14,7 +14,7 @@ pub enum Scalar {
     /// [`f16`](struct@crate::f16).
     F16,
     /// [`bf16`](crate::bf16).
-    Bf16,
+    BF16,
 }
 
 impl Scalar {

@@ -12,6 +12,7 @@
 //!   [`DeviceLost`](crate::ErrorKind::DeviceLost), and no queued work touches memory again.
 //! - **An optional capability is a method with a default** that returns
 //!   [`Unsupported`](crate::ErrorKind::Unsupported) with a reason.
+//! - **The traits grow only by such methods.** So [`Direction`], [`Pattern`] and [`WordOp`] get no more variants.
 
 mod backend;
 mod dma;

@@ -11,6 +11,16 @@ use crate::{Error, ErrorKind, Platform, Result, Stream};
 /// A point in a stream, which is reached when all work queued before it is done.
 ///
 /// It can be awaited. Clones are the same point.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let device = platform.device(0)?;
+/// let (producer, consumer) = (device.stream()?, device.stream()?);
+/// let values = producer.upload(&[1, 2, 3])?;
+/// consumer.wait(&producer.record()?)?;
+/// assert_eq!(consumer.download(&values)?, [1, 2, 3]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Event(Arc<Mark>);
 

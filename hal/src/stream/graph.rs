@@ -11,6 +11,19 @@ use crate::raw::{RawEvent, RawGraph};
 use crate::{Error, ErrorKind, Platform, Result, Stream};
 
 /// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// let (mut input, mut output) = (stream.alloc(2)?, stream.alloc(2)?);
+/// let graph = stream.capture(|stream| stream.copy(&mut output, &input))?;
+/// for round in 0..3 {
+///     stream.fill(&mut input, round)?;
+///     stream.replay(&graph)?;
+///     assert_eq!(stream.download(&output)?, [round; 2]);
+/// }
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct Graph(Held<Instance>);
 
 struct Instance {

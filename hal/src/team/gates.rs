@@ -21,6 +21,7 @@ type Ops<T> = SmallVec<[T; 32]>;
 
 /// The building blocks of collectives for a team that [must not spin](Team::may_spin). Each can be captured, sees
 /// the team's deadline and failure, and makes the earlier work of the streams that it waits for visible.
+#[doc(hidden)]
 impl Team {
     /// Holds `stream` until every rank's stream has got here.
     #[track_caller]

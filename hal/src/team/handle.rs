@@ -32,6 +32,17 @@ const MAX_GATHER_BYTES: usize = 16 << 20;
 /// for good. Dropping it never waits.
 ///
 /// As a kernel's argument it is a `symgpu::Team`. One that spans machines passes its [`node`](Self::node) instead.
+///
+/// ```
+/// # use symgpu_hal::Team;
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// let sums = Team::threads(&platform, 4, |team| {
+///     let half = team.split(team.rank() % 2, 0)?;
+///     Ok(half.all_gather(team.rank())?.iter().sum::<usize>())
+/// })?;
+/// assert_eq!(sums, [2, 4, 2, 4]);
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Team(pub(super) Arc<Rank>, pub(super) Option<Held<Span>>);
 
@@ -151,6 +162,7 @@ impl Team {
 
     /// Whether collectives compare their arguments across ranks. See [`TeamOptions::checked`].
     #[inline]
+    #[doc(hidden)]
     pub fn is_checked(&self) -> bool {
         self.1.as_ref().map_or(self.0.checked, |span| span.checked)
     }
@@ -217,6 +229,7 @@ impl Team {
 
     /// This machine's ranks as a kernel sees them, for a struct of arguments. The launch needs [`add_to`](Self::add_to) too.
     #[inline]
+    #[doc(hidden)]
     pub fn handle(&self) -> TeamHandle {
         let state = &self.0.presence.state;
         TeamHandle {
@@ -232,24 +245,28 @@ impl Team {
     ///
     /// The work is refused once the team has failed, and whoever waits for it gets the failure.
     #[inline]
+    #[doc(hidden)]
     pub fn add_to<'a>(&'a self, usage: &mut Usage<'a>) {
         usage.keep(&self.0.presence).depend_on(&self.0.fate).may_wait();
     }
 
     /// What work depends on that needs the team and waits for nobody.
     #[inline]
+    #[doc(hidden)]
     pub fn fate(&self) -> &Arc<dyn Fate> {
         &self.0.fate
     }
 
     /// Keeps this rank's barriers in order across streams.
     #[inline]
+    #[doc(hidden)]
     pub fn barrier_order(&self) -> &Serial {
         &self.0.barriers
     }
 
     /// Refuses a rank that the team does not have.
     #[inline]
+    #[doc(hidden)]
     pub fn require_rank(&self, rank: usize) -> Result<()> {
         if rank < self.size() {
             return Ok(());
@@ -259,6 +276,7 @@ impl Team {
 
     /// Refuses a stream that is not on this rank's device.
     #[inline]
+    #[doc(hidden)]
     pub fn require_stream(&self, stream: &Stream) -> Result<()> {
         if stream.device() == self.device() {
             return Ok(());

@@ -8,6 +8,15 @@ use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Result};
 
 /// How to form a team: with [`threads`](Self::threads), [`from_env`](Self::from_env), [`join`](Self::join) or one
 /// of its kin. Teams that are split off inherit the options.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use symgpu_hal::TeamOptions;
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// let options = TeamOptions::new().devices([1]).timeout(Duration::from_secs(30));
+/// assert_eq!(options.threads(&platform, 2, |team| Ok(team.device().ordinal()))?, [1, 1]);
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct TeamOptions {
     pub(super) timeout: Duration,

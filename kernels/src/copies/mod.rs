@@ -19,7 +19,17 @@ const THREADS: u32 = 256;
 inventory::submit!(Preload::new(|device| batch::kernel(device).map(drop)));
 
 /// Copies that a kernel makes, between memory of the stream's device and pinned memory. All can be captured.
-pub trait Copies {
+///
+/// ```
+/// # use symgpu_kernels::{Copies, CopyRange};
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// let (from, mut to) = (stream.upload(&[1, 2, 3, 4])?, stream.alloc(4)?);
+/// stream.copy_ranges(&mut to, &from, &[CopyRange::new(0, 3, 1), CopyRange::new(1, 0, 3)])?;
+/// assert_eq!(stream.download(&to)?, [4, 1, 2, 3]);
+/// # Ok(()) }).unwrap();
+/// ```
+pub trait Copies: sealed::Sealed {
     /// Queues a copy of a box of elements, with any strides and with its axes in any order.
     fn copy_strided<T: Pod, const N: usize>(
         &self,
@@ -41,6 +51,11 @@ pub trait Copies {
         from: &impl AsView<T>,
         ranges: &[CopyRange],
     ) -> Result<()>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for symgpu_hal::Stream {}
 }
 
 impl Copies for Stream {

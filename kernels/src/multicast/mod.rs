@@ -14,6 +14,17 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 ///
 /// The operations are one-sided, as puts are: only the calling rank takes part, and a barrier or a signal later
 /// on the same stream makes their effect visible to the others.
+///
+/// ```
+/// # use symgpu_kernels::{Multicasting, OneSided, Reduce};
+/// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+/// let stream = team.device().stream()?;
+/// let totals = team.alloc_multicast::<u32>(4)?;
+/// team.multicast_reduce(&stream, totals.multicast(), &stream.upload(&[10; 4])?, Reduce::Sum)?;
+/// team.barrier(&stream)?;
+/// assert_eq!(stream.download(&totals)?, [10 * team.size() as u32; 4]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Multicasting: sealed::Sealed {
     /// Allocates `len` zeroed elements on every rank, in hardware if that can be set up. Collective.
     #[track_caller]

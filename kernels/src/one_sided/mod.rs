@@ -21,6 +21,18 @@ mod sealed {
 /// Each call queues work on `stream`, which can be captured in a graph. The remote side is named by the same range
 /// of this rank's own [`SymmetricBuffer`](symgpu_hal::SymmetricBuffer), and the local side is any buffer of this
 /// rank. `peer` may be this rank, and is on its machine. A call that is refused has queued nothing.
+///
+/// ```
+/// # use symgpu_kernels::{Compare, OneSided, SignalOp};
+/// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+/// let (stream, peer) = (team.device().stream()?, 1 - team.rank());
+/// let (inbox, arrived) = (team.alloc(4)?, team.zeros(1)?);
+/// let message = stream.upload(&[team.rank(); 4])?;
+/// team.put_signal(&stream, &inbox, &message, arrived.signal(0)?, SignalOp::Set(1), peer)?;
+/// team.wait_signal(&stream, arrived.signal(0)?, Compare::AtLeast, 1)?;
+/// assert_eq!(stream.download(&inbox)?, [peer; 4]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait OneSided: sealed::Sealed {
     /// Copies `from` into `peer`'s copy of `to`. The peer sees it after a later signal or barrier on this stream.
     #[track_caller]

@@ -27,14 +27,14 @@ impl Strided {
 
     /// Sets the elements from one row's start to the next in the destination: at least a row's length.
     #[must_use]
-    pub fn to_stride(mut self, elements: usize) -> Self {
+    pub fn destination_stride(mut self, elements: usize) -> Self {
         self.to_stride = elements;
         self
     }
 
     /// Sets the elements from one row's start to the next in the source. Zero repeats one row.
     #[must_use]
-    pub fn from_stride(mut self, elements: usize) -> Self {
+    pub fn source_stride(mut self, elements: usize) -> Self {
         self.from_stride = elements;
         self
     }
@@ -204,8 +204,9 @@ mod tests {
     #[test]
     fn overlap_of_rows_is_exact() {
         let shapes = (1..4).flat_map(|count| (1..4).map(move |length| Strided::rows(count, length)));
-        let shapes = shapes.flat_map(|rows| (rows.length..7).map(move |stride| rows.to_stride(stride)));
-        for rows in shapes.flat_map(|rows| (0..7).map(move |stride| rows.from_stride(stride))) {
+        let shapes =
+            shapes.flat_map(|rows| (rows.length..7).map(move |stride| rows.destination_stride(stride)));
+        for rows in shapes.flat_map(|rows| (0..7).map(move |stride| rows.source_stride(stride))) {
             let elements = |start: i128, stride: usize| -> Vec<_> {
                 let offsets =
                     (0..rows.count).flat_map(|row| (0..rows.length).map(move |at| row * stride + at));

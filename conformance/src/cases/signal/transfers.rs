@@ -58,10 +58,10 @@ fn strided_transfers_leave_the_gaps(cx: &Context, team: Team) -> Verdict {
             &stream,
             &buffer,
             &stream.upload(&data(team.rank()))?,
-            rows.to_stride(remote).from_stride(local),
+            rows.destination_stride(remote).source_stride(local),
             peer,
         )?;
-        team.get_strided(&stream, &mut back, &buffer, rows.from_stride(remote), peer)?;
+        team.get_strided(&stream, &mut back, &buffer, rows.source_stride(remote), peer)?;
         team.barrier(&stream)?;
         let (mine, theirs) = (data(team.rank()), data(peer));
         let scattered = |at| if at % remote < length { theirs[at / remote * local + at % remote] } else { 0 };
@@ -72,7 +72,7 @@ fn strided_transfers_leave_the_gaps(cx: &Context, team: Team) -> Verdict {
     // One column to another of the same matrix, as a periodic halo on one rank has it.
     let mut matrix = team.alloc::<u16>(6)?;
     stream.write(&mut matrix, &[0, 1, 2, 3, 4, 5])?;
-    let column = Strided::rows(2, 1).to_stride(3).from_stride(3);
+    let column = Strided::rows(2, 1).destination_stride(3).source_stride(3);
     team.put_strided(&stream, &matrix, &matrix.slice(2..)?, column, team.rank())?;
     team.put_strided(&stream, &matrix, &matrix, Strided::rows(0, 9), peer)?;
     expect_same(&stream.download(&matrix)?, &[2, 1, 2, 5, 4, 5])
@@ -99,9 +99,9 @@ fn bad_transfers_are_refused(cx: &Context, team: Team) -> Verdict {
     refused(buffer.signal(usize::MAX).map(drop), "no signal")?;
     refused(plain.view().symmetric().map(drop), "not symmetric")?;
     let strided = |rows| team.put_strided(&stream, &buffer, &plain, rows, peer);
-    refused(strided(Strided::rows(3, 2).to_stride(4)), "need 10")?;
-    refused(strided(Strided::rows(2, 2).to_stride(1)), "overlap")?;
-    refused(strided(Strided::rows(2, 1).from_stride(usize::MAX)), "source")?;
+    refused(strided(Strided::rows(3, 2).destination_stride(4)), "need 10")?;
+    refused(strided(Strided::rows(2, 2).destination_stride(1)), "overlap")?;
+    refused(strided(Strided::rows(2, 1).source_stride(usize::MAX)), "source")?;
     refused(strided(Strided::rows(usize::MAX, usize::MAX)), "destination")?;
     team.barrier(&stream)?;
     expect_same(&stream.download(&buffer)?, &[0; 8])

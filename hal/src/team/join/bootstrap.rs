@@ -17,7 +17,23 @@ use crate::{Error, ErrorKind, Platform, Result, Team, TeamOptions};
 
 /// An all-gather of bytes between the ranks of a team to be, such as MPI's. It is used only while joining.
 ///
-/// Implement it with [`async_trait`](https://docs.rs/async-trait), or wrap a closure with [`bootstrap_fn`].
+/// Implement it with [`async_trait`](macro@crate::async_trait), or wrap a closure with [`bootstrap_fn`].
+///
+/// ```
+/// # use symgpu_hal::{Bootstrap, Result, TeamOptions, async_trait};
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// struct Alone;
+///
+/// #[async_trait]
+/// impl Bootstrap for Alone {
+///     fn rank(&self) -> usize { 0 }
+///     fn size(&self) -> usize { 1 }
+///     async fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<u8>> { Ok(bytes.to_vec()) }
+/// }
+///
+/// assert_eq!(TeamOptions::new().join_through(&platform, &mut Alone)?.size(), 1);
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[async_trait]
 pub trait Bootstrap: Send {
     /// This rank's number, from 0.

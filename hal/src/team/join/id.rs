@@ -10,6 +10,16 @@ use crate::team::socket::system;
 use crate::{Error, Result};
 
 /// Names a team that is about to form. One rank makes it and passes it to the others, as text, bytes or through serde.
+///
+/// ```
+/// # use symgpu_hal::{Team, TeamId};
+/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
+/// let text = TeamId::new()?.to_string();
+/// // On each rank, which here is the only one:
+/// let team = Team::join(&platform, &text.parse()?, 0, 1)?;
+/// assert_eq!(team.size(), 1);
+/// # Ok::<(), symgpu_hal::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct TeamId([u8; 16]);
