@@ -1,0 +1,11 @@
+#include "symgpu.cuh"
+using namespace symgpu;
+
+// Each rank hands a number to the next.
+SYMGPU_KERNEL void pass_on(Team team, Symmetric<float> box, Symmetric<u64> ready, float value, u64 round) {
+  u32 next = (team.rank + 1) % team.size;
+  *box.peer(next) = value;
+  signal_set(ready.peer(next), round);
+  if (!wait(team, ready.local, Compare::AtLeast, round)) return;
+  *box.local *= 2;
+}
