@@ -19,6 +19,7 @@ mod control;
 mod cuda;
 mod driver;
 mod hip;
+mod network;
 
 /// Exports C functions. Each body sees `$call` and gives a [`driver::Reply`], which becomes the status.
 macro_rules! exports {

@@ -3,5 +3,6 @@
 mod bad_input;
 mod child;
 mod contract;
+mod network;
 mod rig;
 mod set_up;
