@@ -8,6 +8,8 @@ use symgpu_hal::driver::{Compiler, CompilerSymbols, Library, load_once};
 use symgpu_hal::raw::Source;
 use symgpu_hal::{Error, Result};
 
+use crate::toolkit;
+
 struct Nvrtc {
     to_cubin: Compiler,
     to_ptx: Compiler,
@@ -17,14 +19,7 @@ struct Nvrtc {
 
 impl Nvrtc {
     fn load(driver_major: i32) -> Result<Self> {
-        // A driver cannot load what a compiler of a newer major version makes.
-        let names: Vec<_> = (12..=driver_major).rev().map(|major| format!("libnvrtc.so.{major}")).collect();
-        let roots =
-            ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(|variable| std::env::var(variable).ok());
-        let mut candidates = names.clone();
-        for root in roots.chain(["/usr/local/cuda".into()]) {
-            candidates.extend(names.iter().map(|name| format!("{root}/lib64/{name}")));
-        }
+        let candidates = toolkit::candidates("nvrtc", driver_major);
         // SAFETY: the library is NVRTC, and the array has the length that it asked for.
         unsafe {
             let library = Library::find("NVRTC", "SYMGPU_NVRTC_LIBRARY", &candidates)?;

@@ -26,6 +26,7 @@ mod multicast;
 mod network;
 mod status;
 mod streams;
+mod toolkit;
 
 use std::fmt;
 use std::sync::Arc;

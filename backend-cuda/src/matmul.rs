@@ -6,7 +6,7 @@ use symgpu_hal::Result;
 use symgpu_hal::driver::{Library, MatmulDialect, MatmulLibrary};
 use symgpu_hal::raw::{Matmul, MatmulAlgorithm, MatmulOperands, MatmulProblem, Ordinal, RawStream};
 
-use crate::Cuda;
+use crate::{Cuda, toolkit};
 
 struct CublasLt {
     library: MatmulLibrary,
@@ -34,15 +34,7 @@ fn dialect() -> MatmulDialect {
 
 impl CublasLt {
     fn load(driver_major: i32) -> Result<Self> {
-        // A driver cannot run a library of a newer major version.
-        let names: Vec<_> =
-            (12..=driver_major).rev().map(|major| format!("libcublasLt.so.{major}")).collect();
-        let roots =
-            ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(|variable| std::env::var(variable).ok());
-        let mut candidates = names.clone();
-        for root in roots.chain(["/usr/local/cuda".into()]) {
-            candidates.extend(names.iter().map(|name| format!("{root}/lib64/{name}")));
-        }
+        let candidates = toolkit::candidates("cublasLt", driver_major);
         // SAFETY: the library is cuBLASLt, which the dialect describes.
         unsafe {
             let library = Library::find("cuBLASLt", "SYMGPU_CUBLASLT_LIBRARY", &candidates)?;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::ir::{Memory, Op, Program, Transfer};
+use crate::ir::Program;
 
 /// Where one parameter lies in a launch's parameter bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,17 +53,6 @@ impl Kernel {
     /// The only block shape that it allows (`.reqntid`).
     pub fn required_block(&self) -> Option<[u32; 3]> {
         self.required_block
-    }
-
-    /// Whether it has `multimem` instructions.
-    pub fn uses_multimem(&self) -> bool {
-        use Transfer::{MultimemLoad, MultimemReduce, MultimemStore};
-        self.program.code.iter().any(|instruction| {
-            matches!(
-                instruction.op,
-                Op::Memory(Memory { transfer: MultimemLoad(_) | MultimemStore | MultimemReduce(_), .. })
-            )
-        })
     }
 }
 

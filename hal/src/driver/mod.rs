@@ -10,6 +10,6 @@ pub use cache::DiskCache;
 pub use compiler::{Compiler, CompilerSymbols};
 pub use glue::*;
 pub use library::Library;
-pub use network::NetworkLibrary;
+pub use network::{NetworkBackend, NetworkLibrary};
 
 pub use crate::matmul::library::{MatmulDialect, MatmulLibrary};

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::{Library, written};
-use crate::raw::{Host, Ordinal, RawMessage, RawNetwork, RawStream, Role, SystemHost, Wait};
+use crate::raw::{Host, Network, Ordinal, RawMessage, RawNetwork, RawStream, Role, SystemHost, Wait};
 use crate::{Error, ErrorKind, Result};
 
 /// The first version that can join without blocking, as the engines count.
@@ -37,9 +37,59 @@ struct Config {
     blocking: i32,
 }
 
-/// A loaded engine, which does the work of [`Network`](crate::raw::Network) for a backend.
-///
-/// The device that a call names is current on the calling thread.
+/// A backend whose engine is a [`NetworkLibrary`]. That implements [`Network`] for it.
+pub trait NetworkBackend {
+    /// The engine, or why it cannot be loaded.
+    fn network_library(&self) -> Result<&NetworkLibrary>;
+
+    /// Makes `device` current on this thread until the result is dropped.
+    fn make_current(&self, device: Ordinal) -> Result<impl Sized>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<B: NetworkBackend> Network for B {
+    fn network_engine(&self) -> Result<String> {
+        Ok(self.network_library()?.name.clone())
+    }
+
+    fn network_id(&self) -> Result<Vec<u8>> {
+        self.network_library()?.id()
+    }
+
+    fn open_network(&self, device: Ordinal, id: &[u8], rank: usize, size: usize) -> Result<RawNetwork> {
+        let _current = self.make_current(device)?;
+        self.network_library()?.open(device, id, rank, size)
+    }
+
+    unsafe fn poll_network(&self, network: RawNetwork) -> Result<bool> {
+        let _current = self.make_current(network.device)?;
+        self.network_library()?.poll(network)
+    }
+
+    unsafe fn exchange(
+        &self,
+        network: RawNetwork,
+        stream: RawStream,
+        sends: &[RawMessage],
+        receives: &[RawMessage],
+    ) -> Result<()> {
+        let _current = self.make_current(network.device)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.network_library()?.exchange(network, stream, sends, receives) }
+    }
+
+    unsafe fn abort_network(&self, network: RawNetwork) -> Result<()> {
+        let _current = self.make_current(network.device)?;
+        self.network_library()?.abort(network)
+    }
+
+    unsafe fn close_network(&self, network: RawNetwork) -> Result<()> {
+        let _current = self.make_current(network.device)?;
+        self.network_library()?.close(network)
+    }
+}
+
+/// A loaded engine, for a [`NetworkBackend`].
 #[derive(Debug)]
 pub struct NetworkLibrary {
     name: String,
