@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::borrow::Cow;
+use std::time::Duration;
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
@@ -102,6 +103,12 @@ impl Error {
         Self::new(ErrorKind::Other, format!("{error:#}"))
     }
 
+    /// `what` follows the words "waiting for".
+    pub(crate) fn timed_out(what: impl fmt::Display, timeout: Duration) -> Self {
+        let remedy = "look for a wait that nothing ends, or allow longer";
+        Self::new(ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {what}; {remedy}"))
+    }
+
     /// Names the operation. The outermost name wins, as that is the call that the user made.
     #[must_use]
     pub fn during(mut self, operation: impl Into<Cow<'static, str>>) -> Self {
@@ -113,6 +120,12 @@ impl Error {
     #[must_use]
     pub fn with_vendor_code(mut self, code: i32) -> Self {
         self.0.vendor_code = Some(code);
+        self
+    }
+
+    /// Carries over the vendor's code of the error that this one rewords.
+    pub(crate) fn with_code_of(mut self, original: &Self) -> Self {
+        self.0.vendor_code = original.0.vendor_code;
         self
     }
 

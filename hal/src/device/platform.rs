@@ -11,7 +11,7 @@ use super::card::{Card, Device};
 use crate::lifetime::Cleanup;
 use crate::raw::{Backend, Host, Inspector, Wait};
 use crate::stream::notifier::Notifier;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// The deadline of a wait that is given no other.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -150,7 +150,7 @@ impl Platform {
         body().map_err(|error| error.during(operation))
     }
 
-    /// Blocks until `poll` gives a value or an error, or fails with [`ErrorKind::Timeout`].
+    /// Blocks until `poll` gives a value or an error, or fails with [`Timeout`](crate::ErrorKind::Timeout).
     ///
     /// This is how to block under the mock's runner. `what` follows the words "waiting for". `poll` must not
     /// block or call [`call`](Self::call), and the caller holds no lock that another rank's thread can want.
@@ -167,12 +167,7 @@ impl Platform {
             }
             outcome.is_some()
         });
-        outcome.unwrap_or_else(|| {
-            let cause = format!(
-                "timed out after {timeout:?} waiting for {what}; look for a wait that nothing ends, or allow longer"
-            );
-            Err(Error::new(ErrorKind::Timeout, cause))
-        })
+        outcome.unwrap_or_else(|| Err(Error::timed_out(what, timeout)))
     }
 
     pub(crate) fn host(&self) -> &dyn Host {

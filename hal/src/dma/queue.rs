@@ -4,8 +4,8 @@ use super::DmaQueues;
 use super::engines::Transfer;
 use crate::lifetime::Usage;
 use crate::raw::Address;
-use crate::stream::copy::{direction, require_equal_lengths};
-use crate::{AsView, AsViewMut, Error, Event, Pod, Result, Signal, View};
+use crate::stream::copy::{direction, overlap, require_equal_lengths};
+use crate::{AsView, AsViewMut, Event, Pod, Result, Signal, View};
 
 /// The queue to one peer on one channel. Its work runs in order, and later.
 ///
@@ -114,9 +114,7 @@ impl DmaQueue<'_> {
         require_equal_lengths(to_view.len(), from_view.len())?;
         let bytes = to_view.size_in_bytes();
         if to.abs_diff(from) < bytes as u64 {
-            return Err(Error::invalid(
-                "the source and the destination overlap; copy through another buffer",
-            ));
+            return Err(overlap());
         }
         let mut usage = Usage::new();
         self.table.team().add_to(usage.touch(to_view).touch(from_view));

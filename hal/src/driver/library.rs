@@ -3,6 +3,9 @@
 use std::error::Error as _;
 use std::ffi::OsStr;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -74,6 +77,14 @@ impl Library {
             let cause = format!("{} has no function {name}; install a newer version of it", self.path);
             Error::new(ErrorKind::Unavailable, cause)
         })
+    }
+}
+
+/// The value in `slot`, which `load` makes on first use. A failure is not kept.
+pub fn load_once<T>(slot: &Mutex<Option<Arc<T>>>, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    match &mut *slot.lock() {
+        Some(loaded) => Ok(loaded.clone()),
+        empty => Ok(empty.insert(Arc::new(load()?)).clone()),
     }
 }
 

@@ -63,12 +63,18 @@ impl Device {
             let text = &ptx[..ptx.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
             let refuse = |cause| Err(Error::new(ErrorKind::InvalidKernel, cause));
             if self.info().ptx_target.is_none() {
-                return Err(Error::unsupported("this device does not run PTX; use Device::compile on the source"));
+                return Err(Error::unsupported(
+                    "this device does not run PTX; use Device::compile on the source",
+                ));
             }
             match text.first() {
                 None => refuse("the PTX is empty"),
-                Some(first) if text.contains(&0) || !(b"/.#".contains(first) || first.is_ascii_whitespace()) => {
-                    refuse("this is not PTX text; pass PTX (nvcc -ptx), or load a cubin with Device::load_binary")
+                Some(first)
+                    if text.contains(&0) || !(b"/.#".contains(first) || first.is_ascii_whitespace()) =>
+                {
+                    refuse(
+                        "this is not PTX text; pass PTX, or load a compiled image with Device::load_binary",
+                    )
                 }
                 // SAFETY: no binary format starts as this does, so the driver takes it as text.
                 Some(_) => unsafe { self.load(text) },
@@ -76,7 +82,7 @@ impl Device {
         })
     }
 
-    /// Loads a cubin, a fatbin or a code object.
+    /// Loads an image that the vendor's compiler made for this device.
     ///
     /// # Safety
     ///

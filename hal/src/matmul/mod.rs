@@ -1,7 +1,6 @@
 //! Matrix multiply: describing one, checking it, choosing an algorithm and queueing it.
 
 mod describe;
-pub(crate) mod library;
 mod matrix;
 mod plan;
 mod tune;

@@ -214,10 +214,9 @@ impl Pool {
                 self.platform.await_frees(PATIENCE);
                 ask()
             })
-            .map_err(|error| match error.vendor_code() {
-                _ if !is_exhaustion(&error) => error,
-                Some(code) => self.exhausted(bytes, what).with_vendor_code(code),
-                None => self.exhausted(bytes, what),
+            .map_err(|error| match is_exhaustion(&error) {
+                true => self.exhausted(bytes, what).with_code_of(&error),
+                false => error,
             })?;
         let mut state = self.state.lock();
         state.usage.driver_allocations += 1;

@@ -63,7 +63,8 @@ impl HostWords {
         usage.keep(&self.0);
     }
 
-    fn atomics(&self) -> &[AtomicU64] {
+    /// The words, for a change that a checker need not see.
+    pub(crate) fn atomics(&self) -> &[AtomicU64] {
         // SAFETY: the memory is aligned and lives as long as `self`, and the host only uses it atomically.
         let words = |start: std::ptr::NonNull<u8>| unsafe {
             std::slice::from_raw_parts(start.as_ptr().cast(), self.0.bytes / 8)

@@ -27,9 +27,7 @@ impl Stream {
     /// Copies between ranges of one size. The caller may write `to`.
     pub(crate) fn copy_bytes(&self, to: View<'_, u8>, from: View<'_, u8>) -> Result<()> {
         if to.overlaps(&from) {
-            return Err(Error::invalid(
-                "the source and the destination overlap; copy through another buffer",
-            ));
+            return Err(overlap());
         }
         let mut usage = Usage::new();
         usage.touch(to).touch(from).cross_devices();
@@ -82,6 +80,10 @@ impl Stream {
         }
         Ok(())
     }
+}
+
+pub(crate) fn overlap() -> Error {
+    Error::invalid("the source and the destination overlap; copy through another buffer")
 }
 
 pub(crate) fn require_equal_lengths(to: usize, from: usize) -> Result<()> {

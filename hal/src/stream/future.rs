@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::notifier::Ticket;
 use crate::raw::Wait;
-use crate::{Error, ErrorKind, Event, Result, Stream};
+use crate::{Error, Event, Result, Stream};
 
 /// What `event.await` and `(&stream).await` wait with. It ends as [`Event::synchronize`] does.
 ///
@@ -72,11 +72,7 @@ impl Future for Reached {
             }
             let (now, deadline) = (platform.now(), started.saturating_add(timeout));
             if now >= deadline {
-                let cause = format!(
-                    "timed out after {timeout:?} waiting for the work on a stream; look for a wait that nothing \
-                     ends, or allow longer"
-                );
-                return Err(Error::new(ErrorKind::Timeout, cause));
+                return Err(Error::timed_out("the work on a stream", timeout));
             }
             let waker = context.waker().clone();
             if platform.host().takes_turns() {

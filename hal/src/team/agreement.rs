@@ -387,8 +387,7 @@ pub(super) fn blame(rank: usize, error: &Error) -> Error {
         Some(_) => error.cause().to_owned(),
         None => format!("on rank {rank}: {}", error.cause()),
     };
-    let blamed = Error::new(error.kind(), cause).with_rank(error.rank().unwrap_or(rank));
-    error.vendor_code().into_iter().fold(blamed, Error::with_vendor_code)
+    Error::new(error.kind(), cause).with_rank(error.rank().unwrap_or(rank)).with_code_of(error)
 }
 
 /// `rank 1`, or `ranks 1, 2`.

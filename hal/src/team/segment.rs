@@ -116,8 +116,7 @@ impl Drop for Backing {
 }
 
 fn explain(what: &str, error: &Error) -> Error {
-    let explained = Error::new(error.kind(), format!("{what}: {}", error.cause()));
-    error.vendor_code().into_iter().fold(explained, Error::with_vendor_code)
+    Error::new(error.kind(), format!("{what}: {}", error.cause())).with_code_of(error)
 }
 
 /// Every rank's copy, as this rank maps them. Work that uses one must keep this alive.

@@ -10,8 +10,7 @@ use std::time::Duration;
 use super::Message;
 use super::transport::Patience;
 use crate::lifetime::{Fate, Held, Reach, Usage, Uses, log_failure};
-use crate::memory::allocation::Allocation;
-use crate::memory::pool::Space;
+use crate::memory::words::HostWords;
 use crate::raw::{Backend, RawMessage, RawNetwork, Role, Wait, WordOp};
 use crate::team::health::Health;
 use crate::{AsView, Buffer, Device, Error, ErrorKind, Platform, Result, Stream};
@@ -29,7 +28,7 @@ struct Network {
     platform: Platform,
     raw: RawNetwork,
     health: Arc<Health>,
-    word: Arc<Allocation>,
+    word: HostWords,
     /// An empty message travels as a byte, so that it still waits: one to send, and one to receive from each rank.
     tokens: Buffer<u8>,
 }
@@ -38,11 +37,10 @@ impl Vendor {
     /// Starts to join. [`await_ready`](Self::await_ready) ends that.
     pub fn open(device: &Device, health: &Arc<Health>, id: &[u8], size: usize) -> Result<Self> {
         let platform = device.platform().clone();
-        let (word, tokens) = (device.pool(Space::Pinned).allocate(8, None)?, device.alloc(size + 1)?);
+        let (word, tokens) = (HostWords::new(device, 1)?, device.alloc(size + 1)?);
         let raw = platform.backend().open_network(device.ordinal(), id, health.name(health.rank), size)?;
         let network =
             Arc::new(Network { platform: platform.clone(), raw, health: health.clone(), word, tokens });
-        network.word().into_iter().for_each(|word| word.store(OUTSIDE, Ordering::Release));
         let (guarded, served) = (Arc::downgrade(&network), platform.clone());
         platform.host().spawn(Role::Service("network"), Box::new(move || guard(&served, &guarded)))?;
         Ok(Self(Held::new(&platform, network)))
@@ -81,7 +79,7 @@ impl Vendor {
             messages.iter().map(raw).collect()
         };
         let (sends, receives) = (raw(sends, |_| 0), raw(receives, |peer| peer + 1));
-        let say = |state| [WordOp::Write(network.word.address, state)];
+        let say = |state| [WordOp::Write(network.word.address(0), state)];
         let queue = || {
             // SAFETY: `usage` keeps the network, its word and the messages, and the guard ends the wait.
             stream.enqueue(&usage, |backend, stream| unsafe {
@@ -128,13 +126,8 @@ impl Vendor {
 }
 
 impl Network {
-    fn word(&self) -> Option<&AtomicU64> {
-        // SAFETY: the memory is aligned and lives as long as `self`, and the host only uses it atomically.
-        self.word.host().map(|word| unsafe { word.cast().as_ref() })
-    }
-
-    fn state(&self) -> u64 {
-        self.word().map_or(OUTSIDE, |word| word.load(Ordering::Acquire))
+    fn word(&self) -> &AtomicU64 {
+        &self.word.atomics()[0]
     }
 
     fn poll(&self) -> Result<bool> {
@@ -150,10 +143,9 @@ impl Network {
     /// Fails the team if the exchange under way has failed or stalled. `since` is when it was first seen.
     fn inspect(&self, since: &mut Duration) {
         let now = self.platform.now();
-        match self.word().map(|word| word.compare_exchange(INSIDE, SEEN, Ordering::AcqRel, Ordering::Acquire))
-        {
-            Some(Ok(_)) => *since = now,
-            Some(Err(SEEN)) => {
+        match self.word().compare_exchange(INSIDE, SEEN, Ordering::AcqRel, Ordering::Acquire) {
+            Ok(_) => *since = now,
+            Err(SEEN) => {
                 let stalled = (now - *since >= self.health.timeout()).then(|| {
                     let rank = self.health.name(self.health.rank);
                     let cause = format!("rank {rank} timed out waiting for another machine on a stream");
@@ -169,7 +161,7 @@ impl Network {
 fn guard(platform: &Platform, network: &Weak<Network>) {
     let mut since = Duration::ZERO;
     while let Some(network) = network.upgrade() {
-        if network.state() != OUTSIDE {
+        if network.word().load(Ordering::Acquire) != OUTSIDE {
             network.inspect(&mut since);
         }
         if network.health.has_failed() {

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::driver::{Library, written};
+use super::{Library, written};
 use crate::raw::{
     Activation, MatmulAlgorithm, MatmulOperands, MatmulProblem, MatrixLayout, Ordinal, RawStream, Scalar,
 };
