@@ -82,6 +82,17 @@ unsafe impl Streams for Cuda {
         Ok(RawStream { device, id: stream as u64 })
     }
 
+    /// Streams and executable graphs draw on one pool, which never shrinks. To grow it, about every 42nd time, the
+    /// driver waits for all running kernels and blocks every other thread's calls meanwhile.
+    fn make_room_for_streams(&self, device: Ordinal, count: usize) -> Result<()> {
+        let mut streams = Vec::with_capacity(count);
+        let made = (0..count).try_for_each(|_| {
+            self.create_stream(device, Priority::Normal).map(|stream| streams.push(stream))
+        });
+        // SAFETY: nothing has used them.
+        streams.into_iter().map(|stream| unsafe { self.destroy_stream(stream) }).fold(made, Result::and)
+    }
+
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let _current = self.enter_relaxed(stream.device)?;
         // SAFETY: the caller gives the stream up.

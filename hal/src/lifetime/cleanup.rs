@@ -16,6 +16,11 @@ use crate::{DEFAULT_TIMEOUT, Device, Platform, Result};
 
 const NAP: Duration = Duration::from_micros(200);
 
+/// So many streams and graphs can be made while work waits, as the driver was given room for them before.
+const SPARE_STREAMS: usize = 256;
+/// Room is made for this many more, so that it is seldom made.
+const STREAMS_AT_ONCE: usize = 128;
+
 /// Whose kernels a free may wait for.
 #[derive(Clone, Copy)]
 pub(crate) enum Reach {
@@ -36,6 +41,8 @@ struct CardActivity {
     gate: RwLock<()>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
     unseen_waits: AtomicUsize,
+    /// How many more streams and graphs the driver has room for, at least.
+    stream_room: AtomicUsize,
 }
 
 struct Follower {
@@ -128,6 +135,23 @@ impl Cleanup {
 }
 
 impl Platform {
+    /// Counts a new stream or graph, and makes room for later ones if that cannot deadlock now.
+    pub(crate) fn count_stream_or_graph(&self, device: Ordinal) {
+        let card = &self.cleanup().cards[device];
+        let room =
+            card.stream_room.update(Ordering::Relaxed, Ordering::Relaxed, |room| room.saturating_sub(1));
+        if room <= SPARE_STREAMS
+            && let Some(_alone) = card.gate.try_write()
+            && card.allows_frees()
+        {
+            let room = SPARE_STREAMS + STREAMS_AT_ONCE;
+            match self.backend().make_room_for_streams(device, room) {
+                Ok(()) => card.stream_room.store(room, Ordering::Relaxed),
+                Err(error) => tracing::warn!(%error, "later streams and graphs may wait for running kernels"),
+            }
+        }
+    }
+
     /// Runs `action`, which must not block, once `uses` are over: here if that is known, or else on a thread.
     pub(crate) fn after(&self, uses: Uses, action: impl FnOnce() + Send + 'static) {
         if uses.are_known_before(None) {

@@ -77,6 +77,7 @@ impl Timeline {
             state: Mutex::default(),
             watchlist: Watchlist::default(),
         });
+        platform.count_stream_or_graph(raw.device);
         platform.cleanup().register(&timeline);
         timeline
     }

@@ -106,6 +106,7 @@ layer! {
     }
     @unsafe Streams {
         fn create_stream(device: Ordinal, priority: Priority) -> Result<RawStream>;
+        fn make_room_for_streams(device: Ordinal, count: usize) -> Result<()>;
         unsafe fn destroy_stream(stream: RawStream) -> Result<()>;
         unsafe fn copy(stream: RawStream, to: Address, from: Address, bytes: usize, direction: Direction)
             -> Result<()>;

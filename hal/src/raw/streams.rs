@@ -79,6 +79,13 @@ pub unsafe trait Streams {
     /// Creates a stream.
     fn create_stream(&self, device: Ordinal, priority: Priority) -> Result<RawStream>;
 
+    /// Makes sure that `count` more streams and graphs can be made without waiting for the device's work.
+    ///
+    /// It is for a driver that sometimes does wait, and is called only while no work waits for a peer or the host.
+    fn make_room_for_streams(&self, _device: Ordinal, _count: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Destroys a stream.
     ///
     /// # Safety
