@@ -110,7 +110,8 @@ fn different_requests_are_named(cx: &Context, team: Team) -> Verdict {
 
 fn one_rank_is_out_of_memory(cx: &Context, team: Team) -> Verdict {
     let kept = team.zeros::<u8>(100)?;
-    let bytes = 2 * cx.device().info().total_memory as usize;
+    // The error names the size of the segment, which is rounded up.
+    let bytes = (2 * cx.device().info().total_memory as usize).next_power_of_two();
     let error = same_everywhere(&team, team.alloc::<u8>(bytes).fails_with(ErrorKind::OutOfMemory)?)?;
     error.mentions(&["rank 0", &bytes.to_string()])?;
 
