@@ -37,19 +37,14 @@ struct Bulk {
 
 // Memory would idle during the first meeting, which is a few percent of a call of some megabytes.
 SYMGPU_FN void warm_cache(const Bulk& job, u32 first_thread) {
-#if !SYMGPU_HIP
-  constexpr u32 LINE = 128;
   if (threadIdx.x < first_thread) return;
   u32 threads = BULK_THREADS - first_thread;
 #pragma unroll 1
-  for (u32 at = (blockIdx.x * threads + threadIdx.x - first_thread) * LINE; at < job.warm_bytes;
-       at += gridDim.x * threads * LINE) {
+  for (u32 at = (blockIdx.x * threads + threadIdx.x - first_thread) * CACHE_LINE; at < job.warm_bytes;
+       at += gridDim.x * threads * CACHE_LINE) {
 #pragma unroll 1
-    for (u32 piece = 0; piece < job.call.team.size; piece++) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(job.warm_base + piece * job.warm_stride + at));
-    }
+    for (u32 piece = 0; piece < job.call.team.size; piece++) prefetch(job.warm_base + piece * job.warm_stride + at);
   }
-#endif
 }
 
 // Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,

@@ -68,6 +68,15 @@ SYMGPU_FN void store_chunk(u8* at, u32 bytes, Chunk<N> chunk) {
   }
 }
 
+constexpr u32 CACHE_LINE = 128;
+
+// Starts to fetch a line into the device's cache.
+SYMGPU_FN void prefetch(const u8* at) {
+#if !SYMGPU_HIP
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+#endif
+}
+
 constexpr u32 BULK_THREADS = 512;
 
 // A thread has this many loads in flight while it copies.

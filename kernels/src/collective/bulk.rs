@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symgpu_hal::{Launch, Result, Team, View};
+use symgpu_hal::{Kernel, Launch, Result, Team, View};
 
 use super::Collective;
 use super::abi::{self, ARRIVE, AWAIT, BULK_THREADS, COPY_TILE, LEAVE, QUAD_BYTES, REDUCE_TILE};
@@ -163,12 +163,41 @@ impl<'a> Plan<'a> {
                 copy_here(session, scratch, input, request.input_pieces(), bytes)?;
             }
             let from = if self.stages_input { scratch } else { input };
-            self.exchange(if self.stages_output { scratch } else { output }, from, bytes)?;
+            if self.collects(bytes) {
+                self.exchange(scratch, from, bytes, false)?;
+                self.collect(output, scratch, bytes)?;
+                continue;
+            }
+            self.exchange(if self.stages_output { scratch } else { output }, from, bytes, self.pushes)?;
             if self.stages_output && self.needs_result() {
                 copy_here(session, output, scratch, request.output_pieces(), bytes)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether ranks fetch the summed slices straight into their output. That saves a pass through scratch memory
+    /// and costs two meetings, so it is for long messages.
+    fn collects(&self, bytes: usize) -> bool {
+        let state = self.session.state;
+        let is_long = self.request.piece > state.layout.scratch_bytes;
+        self.request.collective == Collective::AllReduce
+            && (self.sliced && self.stages_output && is_long && state.team.may_spin())
+            && bytes.is_multiple_of(state.layout.ranks * GRAIN)
+    }
+
+    /// Copies each rank's slice of `from` to its place in `to`.
+    fn collect(&self, to: Area, from: Area, bytes: usize) -> Result<()> {
+        let (state, ranks) = (self.session.state, self.session.state.layout.ranks);
+        let slice = bytes / ranks;
+        self.launch(&state.kernels.bulk_copy, slice.div_ceil(COPY_TILE) * ranks, bytes, |call| abi::Bulk {
+            call,
+            sources: abi::Places { stride: slice as u64, ..from.on(0..ranks, 0) },
+            targets: Area { pitch: slice, ..to }.here(ranks),
+            bytes: slice as u64,
+            tickets: state.tickets(),
+            ..bytemuck::Zeroable::zeroed()
+        })
     }
 
     fn needs_result(&self) -> bool {
@@ -177,7 +206,7 @@ impl<'a> Plan<'a> {
         request.receivers().contains(&rank) && !has_it
     }
 
-    fn exchange(&self, to: Area, from: Area, bytes: usize) -> Result<()> {
+    fn exchange(&self, to: Area, from: Area, bytes: usize, pushes: bool) -> Result<()> {
         let (request, state) = (self.request, self.session.state);
         let rank = state.team.rank();
         let slice = if self.sliced { Slice::of(&state.team, bytes) } else { Slice::whole(bytes) };
@@ -193,7 +222,7 @@ impl<'a> Plan<'a> {
             true => from.on(request.senders(), rank % request.input_pieces()),
             false => from.here(request.input_pieces()),
         };
-        let targets = match self.pushes {
+        let targets = match pushes {
             true => to.on(request.receivers(), rank % request.output_pieces()),
             false => to.here(1),
         };
@@ -213,17 +242,26 @@ impl<'a> Plan<'a> {
             warm_base,
             warm_stride: warm_stride as u64,
         };
-        if state.layout.may_fill_card && slice.longest * state.layout.ranks >= OPEN_GRID_FROM {
+        self.launch(kernel, tiles, slice.longest * state.layout.ranks, job)
+    }
+
+    /// Does the tiles of a message of `bytes` bytes between two meetings.
+    fn launch(
+        &self,
+        kernel: &Kernel,
+        tiles: usize,
+        bytes: usize,
+        job: impl Fn(abi::Call) -> abi::Bulk,
+    ) -> Result<()> {
+        let (session, layout) = (self.session, &self.session.state.layout);
+        if layout.may_fill_card && bytes >= OPEN_GRID_FROM {
             // Blocks that wait for nobody need not all be resident, so each tile gets its own.
-            self.session.meet()?;
-            self.session.launch(
-                kernel,
-                Launch::new(tiles as u32, BULK_THREADS),
-                abi::Bulk { warm_bytes: 0, ..job(self.session.call(0)) },
-            )?;
-            return self.session.meet();
+            let job = abi::Bulk { warm_bytes: 0, ..job(session.call(0)) };
+            session.meet()?;
+            session.launch(kernel, Launch::new(tiles as u32, BULK_THREADS), job)?;
+            return session.meet();
         }
-        let shape = Launch::new(tiles.min(state.layout.bulk_blocks) as u32, BULK_THREADS);
-        self.session.launch_in_steps(kernel, shape, ARRIVE | AWAIT | LEAVE, job)
+        let shape = Launch::new(tiles.min(layout.bulk_blocks) as u32, BULK_THREADS);
+        session.launch_in_steps(kernel, shape, ARRIVE | AWAIT | LEAVE, job)
     }
 }
