@@ -78,6 +78,8 @@ pub(super) fn after_idling(timer: &Timer<'_>, bytes: usize) -> Result<Measuremen
 fn idle_for_a_second(timer: &Timer<'_>) -> Result<f64> {
     timer.stream.synchronize()?;
     timer.team.host_barrier()?;
+    // After a put, the proxy takes this long to slow down to its idle pace.
+    std::thread::sleep(Duration::from_millis(50));
     let (start, used) = (Instant::now(), processor_time());
     std::thread::sleep(Duration::from_secs(1));
     Ok((processor_time() - used).div_duration_f64(start.elapsed()))

@@ -57,6 +57,11 @@ impl<'a> Timer<'a> {
 
     /// Microseconds for the median `round`.
     pub fn time_rounds(&self, mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+        // Releasing what the size before has dropped would hold up this one's launches.
+        self.stream.synchronize()?;
+        self.team.host_barrier()?;
+        self.team.platform().settle(self.team.timeout())?;
+        self.team.host_barrier()?;
         let graph = self.sweep.graph.then(|| self.stream.capture(|_| round())).transpose()?;
         // A graph's first replay is slower.
         graph.iter().try_for_each(|graph| self.stream.replay(graph))?;

@@ -22,7 +22,7 @@ const REQUESTED: usize = 32;
 const BATCH: usize = 32;
 /// After a request the thread polls for `SPIN`. Then it sleeps for ever longer, up to `NAP`.
 const SPIN: Duration = Duration::from_millis(1);
-const NAP: Duration = Duration::from_micros(1700);
+const NAP: Duration = Duration::from_micros(1800);
 
 /// The proxy, as the table and its kernels keep it. Dropping it submits what is left and ends the thread.
 pub(super) struct Proxy {
