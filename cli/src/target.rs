@@ -16,8 +16,12 @@ pub struct Target {
     #[arg(long)]
     pub processes: bool,
     /// The devices that ranks take in turn, such as 0,2 [default: all]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = device_number)]
     pub devices: Vec<usize>,
+}
+
+fn device_number(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().map_err(|_| "list the devices' numbers with commas between, such as 0,2")
 }
 
 impl Target {

@@ -92,6 +92,7 @@ fn a_wrong_call_exits_with_2_and_a_failed_run_with_1_and_neither_touches_a_file(
         ("all-reduce -f 1", 2, "FACTOR"),
         ("all-reduce --ranks 65", 2, "65"),
         ("all-reduce --devices 8", 2, "0 to 7"),
+        ("all-reduce --devices 0-3", 2, "such as 0,2"),
         ("heap-alloc --graph", 2, "--graph"),
         ("all-reduce --plot no/such/folder.svg", 2, "cannot write"),
         ("all-reduce --backend rocm", 1, "/absent.so"),

@@ -52,6 +52,11 @@ impl Getter {
     }
 }
 
+/// Editors on Windows start a file with a byte-order mark, which these compilers refuse in text from memory.
+fn without_mark(text: &str) -> &str {
+    text.strip_prefix('\u{feff}').unwrap_or(text)
+}
+
 fn status(code: i32) -> Result<(), i32> {
     if code == 0 { Ok(()) } else { Err(code) }
 }
@@ -118,9 +123,9 @@ impl Compiler {
 
     fn run(&self, source: &Source, options: &[String]) -> Result<Vec<u8>> {
         let name = c_string("the source's name", &source.name)?;
-        let text = c_string("the source", &source.text)?;
+        let text = c_string("the source", without_mark(&source.text))?;
         let names = CStrings::new("a header's name", source.headers.iter().map(|(name, _)| name))?;
-        let headers = CStrings::new("a header", source.headers.iter().map(|(_, text)| text))?;
+        let headers = CStrings::new("a header", source.headers.iter().map(|(_, text)| without_mark(text)))?;
         let options = CStrings::new("an option", options.iter().chain(&source.options))?;
         let failed = |code, log: &str| self.failure(&source.name, code, log);
 
@@ -183,8 +188,8 @@ struct CStrings {
 }
 
 impl CStrings {
-    fn new<'a>(what: &str, texts: impl Iterator<Item = &'a String>) -> Result<Self> {
-        let owners = texts.map(|text| c_string(what, text)).collect::<Result<Vec<_>>>()?;
+    fn new(what: &str, texts: impl Iterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let owners = texts.map(|text| c_string(what, text.as_ref())).collect::<Result<Vec<_>>>()?;
         Ok(Self { pointers: owners.iter().map(|text| text.as_ptr()).collect(), _owners: owners })
     }
 

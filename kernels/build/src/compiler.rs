@@ -13,7 +13,8 @@ use symgpu_hal::{Error, ErrorKind, Result, Source};
 pub enum Compiler {
     /// The toolkit's `nvcc`, on the path or in `SYMGPU_NVCC`.
     Nvcc,
-    /// The NVRTC library, on the loader's path or in `SYMGPU_NVRTC_LIBRARY`.
+    /// The NVRTC library, on the loader's path or in `SYMGPU_NVRTC_LIBRARY`. It has no standard headers, and the
+    /// toolkit's only through [`Ptx::include`](crate::Ptx::include). It refuses an included file with a byte-order mark.
     Nvrtc,
     /// `clang` 14 or newer, on the path or in `SYMGPU_CLANG`. It is run without the toolkit, so the source has
     /// symgpu's header and the thread indices, but none of CUDA's functions except `__syncthreads`.

@@ -91,7 +91,7 @@ impl Ptx {
         let out_dir = self.out_dir.clone().or_else(|| env::var_os("OUT_DIR").map(PathBuf::from));
         let out_dir = out_dir
             .ok_or_else(|| Error::invalid("OUT_DIR is not set; use a build script, or call out_dir"))?;
-        let text = fs::read_to_string(&self.source).map_err(failed("read", &self.source))?;
+        let text = read(&self.source)?;
         self.watch(&self.source, &mut Vec::new());
         for compiler in Compiler::ALL {
             println!("cargo::rerun-if-env-changed={}", compiler.variable());
@@ -130,19 +130,30 @@ impl Ptx {
 
     /// Tells Cargo of a file, and of all that it includes in quotes.
     fn watch(&self, file: &Path, seen: &mut Vec<PathBuf>) {
-        let (Ok(real), Ok(text)) = (file.canonicalize(), fs::read_to_string(file)) else { return };
+        let (Ok(real), Ok(text)) = (file.canonicalize(), read(file)) else { return };
         if seen.contains(&real) {
             return;
         }
         seen.push(real);
         println!("cargo::rerun-if-changed={}", file.display());
-        let includes =
-            text.lines().filter_map(|line| line.trim().strip_prefix('#')?.trim().strip_prefix("include"));
+        let includes = text.lines().filter_map(|line| {
+            line.trim_start_matches('\u{feff}').trim().strip_prefix('#')?.trim().strip_prefix("include")
+        });
         for name in includes.filter_map(|rest| rest.split('"').nth(1)) {
             for folder in file.parent().into_iter().chain(self.includes.iter().map(PathBuf::as_path)) {
                 self.watch(&folder.join(name), seen);
             }
         }
+    }
+}
+
+/// Comments in an older encoding are harmless, as they are to the compilers.
+fn read(path: &Path) -> Result<String> {
+    match &fs::read(path).map_err(failed("read", path))?[..] {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            Err(Error::invalid(format!("{} is in UTF-16; save it as UTF-8", path.display())))
+        }
+        bytes => Ok(String::from_utf8_lossy(bytes).into_owned()),
     }
 }
 

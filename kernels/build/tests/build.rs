@@ -18,7 +18,11 @@ SYMGPU_KERNEL void greet(symgpu::Team team, symgpu::Symmetric<symgpu::u64> word)
 fn compiles_and_reports_mistakes(compiler: Compiler) -> Outcome {
     let folder = tempfile::tempdir()?;
     let source = folder.path().join("my kernel.cu");
-    fs::write(&source, SOURCE)?;
+    // With a byte-order mark, Windows line ends and a comment in Latin-1.
+    fs::write(
+        &source,
+        ["\u{feff}".as_bytes(), SOURCE.replace('\n', "\r\n").as_bytes(), b"// Gr\xf6\xdfe\r\n"].concat(),
+    )?;
     let ptx = Ptx::new(&source).compiler(compiler).out_dir(folder.path().join("out"));
     // A changed include must show, also where results are cached.
     for (value, sum) in [(1200, "1234"), (5600, "5634")] {
@@ -59,5 +63,15 @@ fn a_missing_source_is_named() -> Outcome {
     let folder = tempfile::tempdir()?;
     let error = Ptx::new("absent.cu").out_dir(folder.path()).build().unwrap_err();
     assert!(error.to_string().starts_with("Ptx::build: cannot read absent.cu"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn utf_16_is_refused_by_name() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let source = folder.path().join("wide.cu");
+    fs::write(&source, b"\xff\xfe/\0/\0")?;
+    let error = Ptx::new(source).out_dir(folder.path()).build().unwrap_err();
+    assert!(error.cause().ends_with("wide.cu is in UTF-16; save it as UTF-8"), "{error}");
     Ok(())
 }

@@ -70,6 +70,8 @@ impl FromStr for TeamId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        // An id that comes through a file or a pipe has a line end.
+        let text = text.trim();
         let digits = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         let number = u128::from_str_radix(text, 16).ok().filter(|_| digits).ok_or_else(|| {
             Error::invalid("a team's id is 32 hexadecimal digits; pass on what TeamId::new gave")
@@ -90,5 +92,16 @@ impl TryFrom<String> for TeamId {
 
     fn try_from(text: String) -> Result<Self> {
         text.parse()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_survives_a_text_file() {
+        let id = TeamId::named("job");
+        assert_eq!(format!(" {id}\r\n").to_uppercase().parse(), Ok(id));
     }
 }
