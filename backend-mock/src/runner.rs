@@ -242,7 +242,9 @@ impl Mock {
             let program = program.clone();
             self.execute(first.wrapping_add(index), false, move |platform| program(platform))
         });
+        let mut faults_fired = 0;
         while let Some(mut run) = runs.next().transpose()? {
+            faults_fired += run.faults_fired;
             if run.findings.is_empty() && !matches!(run.ending, Ok(Ok(()))) {
                 let mut others = runs.by_ref().take(SECOND_OPINIONS).flatten();
                 run = others.find(|other| !other.findings.is_empty()).unwrap_or(run);
@@ -251,6 +253,7 @@ impl Mock {
                 return Ok(Some(report));
             }
         }
+        self.require_a_fault_to_strike(faults_fired).map_err(|error| error.during("Mock::explore"))?;
         Ok(None)
     }
 
@@ -260,7 +263,9 @@ impl Mock {
         program: impl FnOnce(&Platform) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let seed = self.first_seed().map_err(|error| error.during("Mock::run"))?;
-        self.execute(seed, false, program)?.into_result()
+        let run = self.execute(seed, false, program)?;
+        let struck = self.require_a_fault_to_strike(run.faults_fired);
+        run.into_result().and_then(|value| struck.map(|()| value).map_err(|error| error.during("Mock::run")))
     }
 
     /// As [`record`](Self::record), for a program that is given the platform.
@@ -270,6 +275,17 @@ impl Mock {
     ) -> Result<Run<T>> {
         let seed = self.first_seed().map_err(|error| error.during("Mock::record"))?;
         self.execute(seed, true, program)
+    }
+
+    /// A misspelt call or a wrong rank would otherwise let a test of recovery pass with nothing to recover from.
+    fn require_a_fault_to_strike(&self, fired: usize) -> Result<()> {
+        if fired > 0 || self.faults.is_empty() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "no injected fault struck: {:?}; name a call that the rank makes, or use Mock::record to allow this",
+            self.faults
+        )))
     }
 
     fn first_seed(&self) -> Result<u64> {
@@ -302,7 +318,8 @@ impl Mock {
             (_, Some(result)) => Ok(result),
             _ if state.faults.fired > 0 && !state.stall.given_up => Ok(Err(Error::new(
                 ErrorKind::PeerLost,
-                "the program did not outlive the rank that was killed",
+                "the program did not outlive the rank that was killed; to spare the team's set-up, choose a later call \
+                 with Fault::at",
             ))),
             _ => Ok(Err(Error::new(
                 ErrorKind::Timeout,

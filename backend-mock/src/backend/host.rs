@@ -43,8 +43,11 @@ impl Host for MockBackend {
     }
 
     fn takes_turns(&self) -> bool {
-        // A killed rank is out of the game, so its teams fail as it unwinds, and not after a panic's grace.
-        self.machine.simulated && !Caller::of(self.machine.id).killed
+        self.machine.simulated
+    }
+
+    fn is_killed(&self) -> bool {
+        Caller::of(self.machine.id).killed
     }
 }
 

@@ -47,7 +47,8 @@ fn memory_runs_out() -> Result<()> {
 fn a_killed_rank_is_missed_by_the_others() -> Result<()> {
     let mock = Mock::new().ranks(3).inject(Fault::kill(1).at(Call::Api("Team::host_barrier")).nth(2));
     let errors = mock.run(|team| team.host_barrier().map(|()| team.host_barrier().unwrap_err()))?;
-    assert_eq!(errors.iter().map(|error| error.rank()).collect::<Vec<_>>(), [Some(1); 2]);
+    let seen = Vec::from_iter(errors.iter().map(|error| (error.kind(), error.rank())));
+    assert_eq!(seen, [(ErrorKind::PeerLost, Some(1)); 2]);
     Ok(())
 }
 
@@ -121,4 +122,15 @@ fn faults_that_cannot_strike_are_refused() {
     for fault in [Fault::fail(Call::Copy).nth(0), Fault::fail(Call::AnyApi), Fault::lose_device(1)] {
         assert_eq!(Mock::new().inject(fault).run(|_| Ok(())).unwrap_err().kind(), ErrorKind::InvalidArgument);
     }
+}
+
+#[test]
+fn a_fault_that_never_strikes_fails_the_test() -> Result<()> {
+    for fault in [Fault::kill(2), Fault::kill(0).at(Call::Api("Team::host_barier"))] {
+        let (mock, program) = (Mock::new().ranks(2).inject(fault), |team: Team| team.host_barrier());
+        assert_mentions(mock.run(program).unwrap_err(), &["no injected fault struck"]);
+        assert_mentions(mock.explore(2, program).unwrap_err(), &["no injected fault struck"]);
+        assert_eq!(mock.record(program)?.into_result()?, [(); 2]);
+    }
+    Ok(())
 }

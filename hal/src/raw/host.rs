@@ -93,6 +93,11 @@ pub trait Host: Send + Sync {
     fn takes_turns(&self) -> bool {
         false
     }
+
+    /// Whether a simulator is unwinding the calling thread to stand for its process's death.
+    fn is_killed(&self) -> bool {
+        false
+    }
 }
 
 /// The real clock and the operating system's threads.

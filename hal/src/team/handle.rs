@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::agreement::{Board, Call, require_equal};
 use super::control::Standing;
 use super::form::Lineage;
-use super::health::{Health, aborted};
+use super::health::{Health, aborted, died};
 use super::ledger::Ledger;
 use super::segment::{Segment, SymmetricHandle, Workshop};
 use super::span::Span;
@@ -69,9 +69,12 @@ pub(super) struct Rank {
 impl Drop for Rank {
     fn drop(&mut self) {
         let health = &self.board.health;
+        let host = health.control.platform.host();
         // Under a simulator `Team::threads` aborts a little later, so that peers can run the race behind the panic.
-        let aborts_later = || self.lineage.family.is_some() && health.control.platform.host().takes_turns();
-        if std::thread::panicking() && !aborts_later() {
+        let aborts_later = || self.lineage.family.is_some() && host.takes_turns();
+        if host.is_killed() {
+            health.fail(died(health.name(health.rank), std::process::id()));
+        } else if std::thread::panicking() && !aborts_later() {
             health.fail(aborted(health.name(health.rank), "it panicked"));
         }
         health.abandon();
@@ -97,6 +100,7 @@ impl Drop for Presence {
 /// `symgpu::Team` of the device header. See [`Team::handle`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
+#[doc(hidden)]
 pub struct TeamHandle {
     rank: u32,
     size: u32,
