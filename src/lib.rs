@@ -69,6 +69,8 @@ pub use symgpu_mock::{self as mock, Mock};
 pub use symgpu_mpi as mpi;
 #[cfg(feature = "rocm")]
 pub use symgpu_rocm as rocm;
+#[doc(no_inline)]
+pub use {bytemuck, half};
 
 /// The traits whose methods programs call. `use symgpu::prelude::*` brings in no other names.
 pub mod prelude {

@@ -26,11 +26,11 @@ mod stream;
 mod team;
 
 pub use async_trait::async_trait;
-pub use bytemuck::{self, Pod, Zeroable};
+pub use bytemuck::{Pod, Zeroable};
 pub use device::*;
 pub use dma::*;
 pub use error::{Error, ErrorKind, Result};
-pub use half::{self, bf16, f16};
+pub use half::{bf16, f16};
 pub use kernel::*;
 pub use matmul::*;
 pub use memory::*;
@@ -42,11 +42,7 @@ pub use team::*;
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
 pub mod extend {
     pub use crate::kernel::arguments::Arguments;
-    pub use crate::lifetime::{Held, Usage};
-    #[doc(hidden)]
-    pub use crate::{
-        lifetime::{Fate, Serial},
-        memory::words::HostWords,
-        team::for_libraries::*,
-    };
+    pub use crate::lifetime::{Fate, Held, Serial, Usage};
+    pub use crate::memory::words::HostWords;
+    pub use crate::team::for_libraries::*;
 }

@@ -73,6 +73,20 @@ impl DmaOptions {
 /// As a kernel's argument it is a `symgpu::DmaQueues`, whose requests a host thread hands to the engines. The
 /// host's calls and kernels' requests are ordered against each other only by a flush. A kernel's put reads its source
 /// later, and nothing keeps that: whoever launches the kernel keeps it until a flush.
+///
+/// ```
+/// # use symgpu_hal::DmaQueues;
+/// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+/// let (stream, peer) = (team.device().stream()?, 1 - team.rank());
+/// let (dma, inbox) = (DmaQueues::new(&team)?, team.alloc(100)?);
+/// let message = stream.upload(&[team.rank(); 100])?;
+/// dma.wait(&stream.record()?)?;
+/// dma.queue(peer, 0)?.put(&inbox, &message)?;
+/// dma.flush()?;
+/// team.host_barrier()?;
+/// assert_eq!(stream.download(&inbox)?, [peer; 100]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct DmaQueues(pub(super) Arc<Table>);
 

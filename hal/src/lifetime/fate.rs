@@ -11,6 +11,7 @@ use crate::Result;
 ///
 /// A wait for such work, or for work ordered after it, returns the failure. Streams keep their fates until
 /// then, so a fate should own little.
+#[doc(hidden)]
 pub trait Fate: Send + Sync {
     /// The first failure, if there is one. This is polled, so it is quick and never blocks.
     fn check(&self) -> Result<()>;

@@ -1,6 +1,7 @@
 //! What one piece of work uses, and queueing it with that on record.
 
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -95,6 +96,7 @@ impl<'a> Usage<'a> {
     }
 
     /// The work's results are good only if `fate` has not failed. Once it has, the work is refused.
+    #[doc(hidden)]
     pub fn depend_on(&mut self, fate: &'a Arc<dyn Fate>) -> &mut Self {
         self.fates.push(fate);
         self
@@ -107,6 +109,7 @@ impl<'a> Usage<'a> {
     }
 
     /// The work runs after all earlier work that named `serial`.
+    #[doc(hidden)]
     pub fn serialize(&mut self, serial: &'a Serial) -> &mut Self {
         if let Err(index) = self.serials.binary_search_by_key(&serial.key(), |named| named.key()) {
             self.serials.insert(index, serial);
@@ -221,5 +224,11 @@ impl Timeline {
             let _ = self.mark(&mut state);
         }
         result
+    }
+}
+
+impl fmt::Debug for Usage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Usage").finish_non_exhaustive()
     }
 }

@@ -20,6 +20,16 @@ pub struct View<'a, T> {
 }
 
 /// A range that work may write.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let stream = platform.device(0)?.stream()?;
+/// let mut values = stream.upload(&[1, 2, 0, 0])?;
+/// let (front, mut back) = values.slice_mut(..)?.split_at(2)?;
+/// stream.copy(&mut back, &front)?;
+/// assert_eq!(stream.download(&values)?, [1, 2, 1, 2]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct ViewMut<'a, T>(View<'a, T>);
 
 /// A buffer or a view that work may read. Only symgpu's own types implement it.

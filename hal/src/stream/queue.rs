@@ -15,6 +15,17 @@ use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Resul
 /// A queue of work on one device, which runs in order and later.
 ///
 /// Clones are the same stream. Dropping the last one does not wait, and the queued work still runs.
+///
+/// ```
+/// # symgpu_mock::Mock::new().run_platform(|platform| {
+/// # let device = platform.device(0)?;
+/// let stream = device.stream()?;
+/// let from = stream.upload(&[1, 2, 3])?;
+/// let mut to = stream.alloc(3)?;
+/// stream.copy(&mut to, &from)?;
+/// assert_eq!(stream.download(&to)?, [1, 2, 3]); // A download waits for the work before it.
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Stream {
     pub(super) device: Device,

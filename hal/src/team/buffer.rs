@@ -17,6 +17,16 @@ use crate::{Argument, AsView, Error, Pod, Result, Team, View};
 ///
 /// Dropping it never waits. Its memory is reused only after every rank has dropped it and finished its work on it.
 /// As a kernel's argument it is a pointer to this rank's copy; [`symmetric`](Self::symmetric) reaches all copies.
+///
+/// ```
+/// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+/// let stream = team.device().stream()?;
+/// let mut values = team.alloc::<u32>(2)?;
+/// stream.write(&mut values, &[1, 2])?;
+/// team.realloc(&stream, &mut values, 3)?;
+/// assert_eq!(stream.download(&values)?, [1, 2, 0]);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct SymmetricBuffer<T> {
     allocation: Arc<Allocation>,
     len: usize,
@@ -127,6 +137,7 @@ pub(crate) fn segment_of<'a, T: Pod>(view: View<'a, T>) -> Option<&'a Arc<Segmen
 /// Where a range lies in a team's heap. See [`Team::locate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Located {
     /// What a kernel needs to find every copy. Only touching the view keeps it valid.
     pub handle: SymmetricHandle,
@@ -141,6 +152,7 @@ fn not_symmetric() -> Error {
 impl Team {
     /// Where `view` lies, if it is in this team's heap.
     #[inline]
+    #[doc(hidden)]
     pub fn locate<T: Pod>(&self, view: View<'_, T>) -> Option<Located> {
         let block = view.allocation().owner::<Block>().filter(|block| self.owns(block))?;
         let id = block.place.map_or(0, |place| place + (view.address() - view.allocation().address));

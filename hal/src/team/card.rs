@@ -26,6 +26,7 @@ struct Taken {
 ///
 /// Work that waits for a peer holds its blocks and its queue meanwhile. If the peer's work then finds none, both
 /// wait until the deadline. The record covers this process only.
+#[doc(hidden)]
 pub struct Reservation {
     record: Arc<Record>,
     taken: Taken,

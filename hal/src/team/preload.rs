@@ -7,6 +7,7 @@ use crate::{Device, Result};
 /// Loading a module waits for running kernels. If one of those waits for the work that needed the module, neither
 /// ends. So kernels that have no set-up call of their own are loaded here.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Preload(fn(&Device) -> Result<()>);
 
 inventory::collect!(Preload);

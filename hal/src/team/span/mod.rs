@@ -37,6 +37,7 @@ pub enum Engine {
 
 /// One message of [`Team::exchange`].
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Message<'a> {
     /// The other end.
     pub peer: usize,
@@ -48,6 +49,7 @@ pub struct Message<'a> {
 /// and the algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
+#[doc(hidden)]
 pub struct Signature(pub [u64; 6]);
 
 impl Signature {
@@ -153,6 +155,7 @@ impl Team {
     }
 
     /// The team of this machine's ranks, in their order. It shares this team's heap, timeout and failure.
+    #[must_use]
     pub fn node(&self) -> Team {
         Team(self.0.clone(), None)
     }
@@ -170,6 +173,7 @@ impl Team {
 
     /// The number of `rank` in [`node`](Self::node), or [`ErrorKind::RemotePeer`] if it is on another machine.
     #[inline]
+    #[doc(hidden)]
     pub fn node_rank(&self, rank: usize) -> Result<usize> {
         self.require_rank(rank)?;
         if !self.spans_machines() {
@@ -186,6 +190,7 @@ impl Team {
 
     /// Refuses a team that spans machines, with [`ErrorKind::RemotePeer`].
     #[inline]
+    #[doc(hidden)]
     pub fn require_one_machine(&self) -> Result<()> {
         if !self.spans_machines() {
             return Ok(());
@@ -203,6 +208,7 @@ impl Team {
     ///
     /// The host holds no slice of a pinned buffer that receives.
     #[track_caller]
+    #[doc(hidden)]
     pub unsafe fn exchange(
         &self,
         stream: &Stream,
@@ -256,6 +262,7 @@ impl Team {
     }
 
     /// Whether [`exchange`](Self::exchange) compares signatures.
+    #[doc(hidden)]
     pub fn compares_signatures(&self) -> bool {
         self.1.as_ref().is_some_and(|span| span.streams.is_none())
     }
