@@ -54,6 +54,9 @@ pub struct Args {
     /// Draw latency and bandwidth against size, as SVG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+    /// Also draw this file's lines of bytes and microseconds, under its name. Several add up
+    #[arg(long, value_name = "FILE", requires = "plot", value_parser = crate::beside::read)]
+    beside: Vec<Series>,
 }
 
 #[derive(Serialize)]
@@ -96,7 +99,8 @@ pub fn run(args: &Args) -> Outcome {
             format!("{}, {}", args.op, args.datatype),
             report.rows.iter().map(|row| (row.bytes, row.time_us)),
         );
-        file.write(&plot(&format!("{}: {}", report.device, report.placement), &[line]))?;
+        let lines = [&[line], &args.beside[..]].concat();
+        file.write(&plot(&format!("{}: {}", report.device, report.placement), &lines))?;
     }
     match report.rows.iter().map(|row| row.wrong).sum() {
         0 => Ok(ExitCode::SUCCESS),

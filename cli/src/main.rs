@@ -1,10 +1,12 @@
 //! The `symgpu` program.
 
 mod bench;
+mod beside;
 mod check;
 mod failure;
 mod info;
 mod ptx;
+mod queues;
 mod run;
 mod target;
 
@@ -32,14 +34,20 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    if let Command::Check(check::Args { target, .. }) | Command::Bench(bench::Args { target, .. }) = &command
-    {
-        // SAFETY: no other thread exists yet.
-        unsafe { target.request_hardware_queues() };
+    let queues = queues::Queues::unset();
+    // SAFETY: no other thread exists yet.
+    unsafe {
+        match &command {
+            Command::Bench(bench::Args { target, .. }) if target.processes => {
+                queues.take_share(target.ranks.unwrap_or(8).into());
+            }
+            Command::Bench(_) | Command::Check(_) => queues.take_share(1),
+            _ => {}
+        }
     }
     let outcome = match command {
         Command::Info(args) => info::run(&args),
-        Command::Check(args) => check::run(&args),
+        Command::Check(args) => check::run(&args, &queues),
         Command::Bench(args) => bench::run(&args),
         Command::Ptx(args) => ptx::run(&args),
         Command::Run(args) => run::run(&args),

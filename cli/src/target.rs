@@ -25,22 +25,6 @@ fn device_number(text: &str) -> Result<usize, &'static str> {
 }
 
 impl Target {
-    /// Ranks that share a card each need hardware queues, and the drivers read how many to make as they start.
-    ///
-    /// # Safety
-    ///
-    /// No other thread exists.
-    pub unsafe fn request_hardware_queues(&self) {
-        // Under MPS all processes draw on one supply, and eight that ask for 32 each exhaust it.
-        let processes = if self.processes { self.ranks.unwrap_or(8) } else { 1 };
-        for variable in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
-            if std::env::var_os(variable).is_none() {
-                // SAFETY: the caller's promise.
-                unsafe { std::env::set_var(variable, (32 / processes).max(2).to_string()) };
-            }
-        }
-    }
-
     /// Opens the backend, and says so if that is the mock for want of a GPU.
     pub fn open(&self) -> Result<(Backend, Platform), Failure> {
         let named = match self.backend {

@@ -67,18 +67,19 @@ fn bench_takes_the_flags_of_nccl_tests() {
     assert_eq!((&rows[0]["dtype"], &rows[0]["algorithm"]), (&"f16".into(), &"two-shot".into()));
     bench("all-reduce --ranks 2 --processes -b 0 -e 8 -f 8 -d int8 -o prod --ordinary");
     bench("all-reduce --ranks 3 -b 1K -e 1K -d bf16 --algorithm multicast");
+    assert_eq!(bench("all-gather --ranks 2 -b 1K -e 1K --algorithm dma")[0]["algorithm"], "dma");
 }
 
 #[test]
 fn without_a_gpu_bench_says_why_and_uses_the_mock() {
     let folder = tempfile::tempdir().unwrap();
-    let ran = symgpu(folder.path(), "bench copy --ranks 1 -e 2K --plot sweep.svg");
+    std::fs::write(folder.path().join("a&b.txt"), "\u{feff}# theirs\r\n1K 2.5\r\n\r\n2048,\t3\r\n").unwrap();
+    let ran = symgpu(folder.path(), "bench copy --ranks 1 -e 2K --plot sweep.svg --beside a&b.txt");
     assert_eq!(ran.status, 0);
     assert!(ran.err.contains("cuda: ") && ran.err.contains("Using the mock"), "{}", ran.err);
-    assert_eq!(
-        std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap().matches("<circle").count(),
-        4
-    );
+    let svg = std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap();
+    assert_eq!(svg.matches("<circle").count(), 8);
+    assert!(svg.contains(">a&amp;b<"), "{svg}");
 }
 
 #[test]
@@ -93,6 +94,7 @@ fn a_wrong_call_exits_with_2_and_a_failed_run_with_1_and_neither_touches_a_file(
         ("all-reduce --ranks 65", 2, "65"),
         ("all-reduce --devices 8", 2, "0 to 7"),
         ("all-reduce --devices 0-3", 2, "such as 0,2"),
+        ("copy --plot sweep.svg --beside kept.json", 2, "line 1"),
         ("heap-alloc --graph", 2, "--graph"),
         ("all-reduce --plot no/such/folder.svg", 2, "cannot write"),
         ("all-reduce --backend rocm", 1, "/absent.so"),

@@ -33,7 +33,9 @@ pub struct Suite {
     teams_only: bool,
     known_failures: Vec<(String, String)>,
     environment: Vec<(OsString, OsString)>,
-    idle: Mutex<Vec<Crew>>,
+    rank_environment: Vec<(OsString, OsString)>,
+    /// For cases that take one process, and for those whose ranks are processes.
+    idle: Mutex<[Vec<Crew>; 2]>,
 }
 
 impl Suite {
@@ -54,6 +56,7 @@ impl Suite {
             teams_only: false,
             known_failures: Vec::new(),
             environment: Vec::new(),
+            rank_environment: Vec::new(),
             idle: Mutex::default(),
         }
     }
@@ -139,6 +142,13 @@ impl Suite {
     #[must_use]
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.environment.push((name.into(), value.into()));
+        self
+    }
+
+    /// As [`env`](Self::env), only in workers that are one rank among several processes.
+    #[must_use]
+    pub fn rank_env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.rank_environment.push((name.into(), value.into()));
         self
     }
 
@@ -231,11 +241,12 @@ impl Suite {
             patience: self.deadline.map_or(PATIENCE, |deadline| PATIENCE.min(deadline / 3)),
             member: None,
         };
-        let crew = self.idle.lock().pop();
-        let mut crew = crew.unwrap_or_else(|| Crew::new(&self.name, &self.environment));
+        let (kind, own) = if processes { (1, &self.rank_environment[..]) } else { (0, &[][..]) };
+        let crew = self.idle.lock()[kind].pop();
+        let mut crew = crew.unwrap_or_else(|| Crew::new(&self.name, &[&self.environment, own].concat()));
         let deadline = self.deadline.unwrap_or(case.needs.deadline).saturating_add(request.soak);
         let ending = (crew.run(&request, processes, deadline, !case.needs.checks), crew.take_note());
-        self.idle.lock().push(crew);
+        self.idle.lock()[kind].push(crew);
         ending
     }
 
@@ -258,7 +269,7 @@ impl Suite {
     }
 
     pub(crate) fn dismiss_workers(&self) {
-        self.idle.lock().clear();
+        self.idle.lock().iter_mut().for_each(Vec::clear);
     }
 }
 

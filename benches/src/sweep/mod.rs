@@ -8,7 +8,7 @@ mod op;
 mod timer;
 
 use serde::{Deserialize, Serialize};
-use symgpu::{Algorithm, Communicator, DataType, Reduce, Result, Team};
+use symgpu::{Algorithm, Communicator, CommunicatorOptions, DataType, Reduce, Result, Team};
 
 pub use self::op::Op;
 use self::timer::Timer;
@@ -94,7 +94,9 @@ impl Sweep {
     pub fn run(&self, team: &Team, mut on_row: impl FnMut(Row)) -> Result<()> {
         let stream = team.device().stream()?;
         let communicator = match self.op {
-            Op::Collective(_) => Some(Communicator::new(team)?.using(self.algorithm)?),
+            Op::Collective(_) => {
+                Some(Communicator::with_options(team, CommunicatorOptions::new().algorithm(self.algorithm))?)
+            }
             _ => None,
         };
         let unit = (self.data_type.size() * self.op.pieces(team.size())) as u64;

@@ -12,7 +12,10 @@ use symgpu_conformance::{Job, OnMock, Setup, Suite};
 
 use self::progress::Progress;
 use crate::failure::{Failure, Outcome, OutputFile};
+use crate::queues::Queues;
 use crate::target::Target;
+
+const GPU_RANKS: u8 = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +44,7 @@ pub struct Args {
     filters: Vec<String>,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args, queues: &Queues) -> Outcome {
     let variable = std::env::var_os("SYMGPU_SEED").filter(|text| !text.is_empty() && args.seed.is_none());
     if let Some(text) = variable.filter(|text| text.to_string_lossy().trim().parse::<u64>().is_err()) {
         return Err(Failure::Usage(format!("SYMGPU_SEED must be a whole number, not {text:?}")));
@@ -57,7 +60,8 @@ pub fn run(args: &Args) -> Outcome {
         return Ok(ExitCode::SUCCESS);
     }
     let (backend, _) = args.target.open()?;
-    let suite = suite(args, backend);
+    let share = queues.share(args.target.ranks.unwrap_or(GPU_RANKS).into());
+    let suite = share.fold(suite(args, backend), |suite, (name, count)| suite.rank_env(name, count));
     suite.serve_if_worker();
 
     let json = args.json.as_deref().map(OutputFile::reserve).transpose()?;
@@ -79,7 +83,7 @@ fn suite(args: &Args, backend: Backend) -> Suite {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             Suite::new(backend.name(), OnMock::new()).ranks(4).large(args.large).jobs(cores.min(8))
         }
-        _ => Suite::new(backend.name(), Gpu(backend)).ranks(8).large(true),
+        _ => Suite::new(backend.name(), Gpu(backend)).ranks(GPU_RANKS.into()).large(true),
     };
     let suite = args.target.ranks.iter().fold(suite, |suite, &ranks| suite.ranks(ranks.into()));
     let deadline = args.deadline.map(|seconds| Duration::from_secs(seconds.into()));
