@@ -9,8 +9,6 @@ mod one_sided;
 
 pub use collective::*;
 pub use copies::*;
-#[doc(hidden)]
-pub use embedded::DeviceCode;
-pub use embedded::{headers, source_with_header};
+pub use embedded::*;
 pub use multicast::*;
 pub use one_sided::*;

@@ -69,6 +69,10 @@ impl Device {
             }
             match text.first() {
                 None => refuse("the PTX is empty"),
+                Some(_) if text.ends_with(b".ptx") && !text.contains(&b'\n') => {
+                    refuse("this is a file's name; pass its text, from include_str! or fs::read")
+                }
+                Some(0xfe | 0xff) => refuse("the PTX is in UTF-16; save it as UTF-8"),
                 Some(first)
                     if text.contains(&0) || !(b"/.#".contains(first) || first.is_ascii_whitespace()) =>
                 {

@@ -17,6 +17,7 @@ pub(super) const PAGE: usize = 4096;
 /// `symgpu::Symmetric<T>` of the device header: a place in a symmetric heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
+#[doc(hidden)]
 pub struct SymmetricHandle {
     /// This rank's copy.
     pub local: Address,

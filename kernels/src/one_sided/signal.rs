@@ -24,10 +24,12 @@ pub enum SignalOp {
 ///
 /// The orderings look at the sign of their difference, so a counter may wrap. The two must be less than 2^63 apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Compare {
     /// `signal == value`
     Equal,
-    /// `signal != value`
+    /// `signal != value`. It always waits in a kernel, which is slow where a team [should not spin](Team::may_spin).
+    /// For a counter, use `Greater` there.
     NotEqual,
     /// `signal > value`
     Greater,

@@ -36,6 +36,10 @@ fn malformed_ptx_is_refused(cx: &Context) -> Verdict {
         let kernel = cx.device().load_ptx(text).and_then(|module| module.kernel("store_at"));
         kernel.fails_with(ErrorKind::InvalidKernel).map_err(|stop| stop.within(format!("{text:.20?}")))?;
     }
+    for (text, words) in [(&b"./kernels.ptx"[..], "a file's name"), (b"\xff\xfe/\0/\0", "UTF-16")] {
+        let error = cx.device().load_ptx(text).fails_with(ErrorKind::InvalidKernel)?;
+        assert!(error.cause().contains(words), "{error}");
+    }
     steps_once(cx, Step::load(cx.device())?)
 }
 
