@@ -93,3 +93,20 @@ fn a_stand_in_that_calls_the_library_does_not_hang() {
     });
     assert_mentions(found, &["a stand-in must not call symgpu"]);
 }
+
+#[test]
+fn a_bool_is_passed_as_one_byte() -> Result<()> {
+    let mock = Mock::new().stand_in("flags", |call| {
+        let (to, flags) = (call.argument(0)?, [call.argument::<u8>(1)?, call.argument(2)?]);
+        call.write(to, &flags)
+    });
+    let seen = mock.run(|team| {
+        let stream = team.device().stream()?;
+        let (kernel, flags) = (team.device().load_ptx("// None.")?.kernel("flags")?, stream.alloc::<u8>(2)?);
+        // SAFETY: the stand-in writes two bytes.
+        unsafe { stream.launch(&kernel, symgpu_hal::Launch::new(1, 1), &[&flags, &true, &false]) }?;
+        stream.download(&flags)
+    })?;
+    assert_eq!(seen, [[1, 0]]);
+    Ok(())
+}

@@ -10,7 +10,7 @@ use crate::lifetime::Usage;
 use crate::raw::RawArguments;
 use crate::{AsView, Pod, Result, View, ViewMut, bf16, f16};
 
-/// Something that a kernel can take: a number, a buffer or view (as a pointer), a team, or a [`ByValue`].
+/// Something that a kernel can take: a number, a `bool`, a buffer or view (as a pointer), a team, or a [`ByValue`].
 pub trait Argument {
     /// Adds its bytes, and notes what the launch must keep alive.
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()>;
@@ -104,6 +104,14 @@ macro_rules! scalars {
 }
 
 scalars!(u8 i8 u16 i16 u32 i32 u64 i64 usize isize f16 bf16 f32 f64);
+
+impl Argument for bool {
+    #[inline]
+    fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.value(u8::from(*self));
+        Ok(())
+    }
+}
 
 impl<T: Pod> Argument for View<'_, T> {
     #[inline]
