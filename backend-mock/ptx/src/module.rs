@@ -1,5 +1,6 @@
 //! A PTX text, indexed.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -25,6 +26,8 @@ pub struct SourceLocation {
     pub file: String,
     /// The line, from 1.
     pub line: u32,
+    /// The file and line of the function that was inlined there, if the instruction is from one.
+    pub inlined: Option<(String, u32)>,
 }
 
 /// A PTX module whose kernels are decoded on first use. `Send` and `Sync`.
@@ -127,15 +130,43 @@ impl Module {
 
     /// The source of a line, if the PTX has line information. Takes time in proportion to the module.
     pub fn source_location(&self, line: u32) -> Option<SourceLocation> {
+        if self.index.files.is_empty() {
+            return None;
+        }
         let bodies = self.index.functions.iter().filter_map(|function| function.definition);
         let first = bodies.map(|start| start.line()).filter(|&start| start <= line).max()?;
         let lines = self.text.lines().take(line as usize).skip(first as usize);
-        let directive = lines
-            .filter_map(|text| text.trim_start().strip_prefix(".loc")?.strip_prefix([' ', '\t']))
-            .last()?;
-        let mut numbers = directive.split_whitespace().map(|number| number.parse::<u32>().ok());
-        let file = self.index.files.get(&numbers.next()??.into())?.clone();
-        Some(SourceLocation { file, line: numbers.next()?? })
+        let directives =
+            lines.filter_map(|text| text.trim_start().strip_prefix(".loc")?.strip_prefix([' ', '\t']));
+        // Each place, with the line of the function itself that it was inlined at.
+        let mut outermost = HashMap::new();
+        let mut latest = None;
+        for directive in directives {
+            let Some(place) = position(directive).filter(|&[_, line, _]| line > 0) else { continue };
+            let caller = directive.split_once("inlined_at").and_then(|(_, caller)| position(caller));
+            let own = caller.map_or(place, |caller| outermost.get(&caller).copied().unwrap_or(caller));
+            outermost.insert(place, own);
+            latest = Some((own, place));
+        }
+        let named = |[file, line, _]: [u32; 3]| Some((self.index.files.get(&file.into())?.clone(), line));
+        let (own, place) = latest?;
+        let (file, line) = named(own)?;
+        Some(SourceLocation { file, line, inlined: named(place).filter(|_| place != own) })
+    }
+}
+
+/// The file, line and column with which `text` starts.
+fn position(text: &str) -> Option<[u32; 3]> {
+    let mut numbers =
+        text.split([' ', '\t', ',']).filter(|word| !word.is_empty()).map(|word| word.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)])
+}
+
+impl fmt::Display for SourceLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)?;
+        let Some((path, line)) = &self.inlined else { return Ok(()) };
+        write!(f, ", in {}:{line}", path.rsplit('/').next().unwrap_or(path))
     }
 }
 

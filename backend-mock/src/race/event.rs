@@ -38,6 +38,8 @@ pub(crate) struct Operation {
     pub in_graph: bool,
     /// Rises with the time at which the operation was enqueued, over the whole machine.
     pub enqueued: u64,
+    /// A kernel's module, which may know its lines' source.
+    pub module: Option<Arc<symgpu_ptx::Module>>,
 }
 
 /// One execution of an operation.

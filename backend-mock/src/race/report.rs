@@ -186,6 +186,8 @@ pub struct Access {
     pub in_graph: bool,
     /// Where in a kernel it was made.
     pub thread: Option<KernelThread>,
+    /// That instruction's file and line in the kernel's source, if the PTX has line information.
+    pub source: Option<String>,
     /// The call that made or enqueued it.
     pub caller: Option<&'static Location<'static>>,
 }
@@ -231,6 +233,11 @@ impl Access {
                 thread,
                 ptx_line: stamp.line,
             }),
+            source: run
+                .operation
+                .module
+                .as_ref()
+                .and_then(|module| Some(module.source_location(stamp.line)?.to_string())),
             caller: run.operation.caller,
         }
     }
@@ -260,6 +267,9 @@ impl fmt::Display for Access {
                 )?;
             }
             None => f.write_str(&self.operation)?,
+        }
+        if let Some(source) = &self.source {
+            write!(f, " ({source})")?;
         }
         if self.in_graph {
             f.write_str(", in a graph")?;

@@ -363,7 +363,10 @@ impl Grid {
                 _ if words.is_empty() => "the end of a loop that polls no global memory".into(),
                 _ => format!("a change of {}", words.join(" or ")),
             };
-            let what = format!("{what}, in warp {warp} of block {:?}", block.index());
+            let mut what = format!("{what}, in warp {warp} of block {:?}", block.index());
+            if let Some(source) = ptx_line.and_then(|line| self.module.source_location(line)) {
+                what += &format!(" ({source})");
+            }
             obstacles.push(Obstacle { cause: DeadlockCause::Waits, what, ptx_line });
         }
         obstacles
@@ -384,7 +387,7 @@ fn explain(
         place += &format!(", at `{text}`");
     }
     if let Some(source) = module.source_location(fault.line) {
-        place += &format!(" ({}:{})", source.file, source.line);
+        place += &format!(" ({source})");
     }
     let local = |kind| Violation::new(kind, fault.message.clone());
     let mut violation = match (violation, fault.kind) {

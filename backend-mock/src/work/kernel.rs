@@ -8,6 +8,7 @@ use super::grid::{Grid, Push, footprint};
 use super::{Context, Lane, Obstacle, Outcome, Step, Work};
 use crate::findings::{DeadlockCause, Finding, KernelFault};
 use crate::machine::World;
+use crate::race::Operation;
 use crate::trace::OperationKind;
 
 /// What to launch.
@@ -67,7 +68,8 @@ impl KernelLaunch {
                 .map_err(|error| fail(context, error.to_string()))?;
         }
         if let (Some(checker), Some(agent)) = (&mut context.world.checker, context.lane.agent) {
-            checker.begin_kernel(agent, context.origin.operation(name), launch.block_count());
+            let operation = Operation { module: Some(module.clone()), ..context.origin.operation(name) };
+            checker.begin_kernel(agent, operation, launch.block_count());
         }
         Ok(Grid::new(module.clone(), launch))
     }

@@ -39,7 +39,13 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub fn operation(&self, name: &str) -> Operation {
-        Operation { name: name.into(), caller: self.caller, in_graph: self.in_graph, enqueued: self.sequence }
+        Operation {
+            name: name.into(),
+            caller: self.caller,
+            in_graph: self.in_graph,
+            enqueued: self.sequence,
+            module: None,
+        }
     }
 }
 

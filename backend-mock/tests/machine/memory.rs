@@ -157,3 +157,20 @@ fn gigabytes_cost_nothing_until_touched() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_race_names_its_source_lines() {
+    const PTX: &str = ".version 7.0 .target sm_70 .address_size 64 .entry clash(.param .u64 to) {
+        .reg .u64 %to; .reg .u32 %me; ld.param.u64 %to, [to]; mov.u32 %me, %tid.x;
+        .loc 1 12 3
+        st.u32 [%to], %me; ret;
+    }
+    .file 1 \"clash.cu\"";
+    let outcome = Mock::new().run(|team| {
+        let (stream, kernel) = (team.device().stream()?, team.device().load_ptx(PTX)?.kernel("clash")?);
+        // SAFETY: the kernel writes one word.
+        unsafe { stream.launch(&kernel, symgpu_hal::Launch::new(1, 2), &[&stream.alloc::<u32>(1)?]) }?;
+        stream.synchronize()
+    });
+    assert_mentions(outcome.unwrap_err(), &["race on", "PTX line 4 (clash.cu:12)"]);
+}

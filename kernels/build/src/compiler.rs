@@ -44,9 +44,11 @@ impl Compiler {
     pub(crate) fn run(self, job: &Job<'_>) -> Result<()> {
         let target = job.target;
         match self {
-            Self::Nvcc => {
-                self.run_program("nvcc", &["-ptx", "-x", "cu", &format!("-arch=compute_{target}")], job)
-            }
+            Self::Nvcc => self.run_program(
+                "nvcc",
+                &["-ptx", "-lineinfo", "-x", "cu", &format!("-arch=compute_{target}")],
+                job,
+            ),
             Self::Nvrtc => self.run_library(job),
             Self::Clang => {
                 // Without a toolkit, clang would assume a PTX version that has no scoped loads and stores.
@@ -96,7 +98,8 @@ impl Compiler {
         };
         let source = Source::new(job.source.display().to_string(), job.text);
         let source = job.options.iter().fold(source, Source::option);
-        let ptx = compiler.compile(&source, &[format!("--gpu-architecture=compute_{}", job.target)])?;
+        let ptx = compiler
+            .compile(&source, &["-lineinfo".into(), format!("--gpu-architecture=compute_{}", job.target)])?;
         crate::write(job.output, ptx.strip_suffix(b"\0").unwrap_or(&ptx))
     }
 }

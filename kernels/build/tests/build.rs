@@ -30,6 +30,7 @@ fn compiles_and_reports_mistakes(compiler: Compiler) -> Outcome {
         let path = ptx.clone().option("-DEXTRA=34").build()?;
         assert_eq!(path, folder.path().join("out/my kernel.ptx"));
         let text = fs::read_to_string(path)?;
+        assert_eq!(text.contains(".loc\t"), compiler != Compiler::Clang);
         for expected in [".target sm_75", ".entry greet", "st.release.sys", sum] {
             assert!(text.contains(expected), "{expected} is missing from:\n{text}");
         }

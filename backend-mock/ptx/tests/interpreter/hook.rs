@@ -103,3 +103,13 @@ fn modules_and_blocks_cross_threads() {
     });
     assert!(block.is_finished());
 }
+
+#[test]
+fn an_inlined_line_leads_back_to_the_kernel() {
+    let body = ".loc 1 12 3\n.loc 2 40 5, function_name $L__a, inlined_at 1 12 3\n\
+                .loc 3 7 1, function_name $L__b, inlined_at 2 40 5\n.loc 1 0 0\nret;";
+    let files = ".file 1 \"src/sum.cu\"\n.file 2 \"/usr/a.cuh\"\n.file 3 \"/usr/b.cuh\"";
+    let module = Module::parse(format!("{HEADER}.entry a() {{\n{body}\n}}\n{files}\n").as_bytes()).unwrap();
+    assert_eq!(module.line_text(9), Some("ret;"));
+    assert_eq!(module.source_location(9).unwrap().to_string(), "src/sum.cu:12, in b.cuh:7");
+}

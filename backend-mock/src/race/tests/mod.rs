@@ -62,7 +62,7 @@ impl Bench {
 
     fn operation(&mut self, name: &str) -> Operation {
         self.enqueued += 1;
-        Operation { name: name.into(), caller: None, in_graph: false, enqueued: self.enqueued }
+        Operation { name: name.into(), caller: None, in_graph: false, enqueued: self.enqueued, module: None }
     }
 
     /// Lets the checker report another race.
