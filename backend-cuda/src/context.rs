@@ -12,6 +12,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::Cuda;
 use crate::api::Api;
+use crate::room::Room;
 
 pub(crate) const RELAXED_CAPTURE: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
@@ -20,11 +21,12 @@ pub(crate) struct Card {
     handle: CUdevice,
     context: AtomicPtr<CUctx_st>,
     retaining: Mutex<()>,
+    pub(crate) room: Room,
 }
 
 impl Card {
     pub(crate) fn new(handle: CUdevice) -> Self {
-        Self { handle, context: AtomicPtr::default(), retaining: Mutex::new(()) }
+        Self { handle, context: AtomicPtr::default(), retaining: Mutex::new(()), room: Room::default() }
     }
 
     #[cold]
@@ -66,7 +68,7 @@ impl Drop for Current<'_> {
 
 impl Cuda {
     #[inline]
-    fn card(&self, device: Ordinal) -> Result<&Card> {
+    pub(crate) fn card(&self, device: Ordinal) -> Result<&Card> {
         self.cards.get(device).ok_or_else(|| {
             Error::invalid(format!("there is no device {device}: CUDA sees {}", self.cards.len()))
         })

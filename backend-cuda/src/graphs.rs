@@ -11,8 +11,8 @@ use symgpu_hal::driver::{Undo, drop_owner, leak_owner, written};
 use symgpu_hal::raw::{Graphs, RawGraph, RawStream};
 use symgpu_hal::{Error, ErrorKind, Result};
 
-use crate::Cuda;
 use crate::context::RELAXED_CAPTURE;
+use crate::{Cuda, room};
 
 // SAFETY: a graph is the driver's own capture of the stream.
 unsafe impl Graphs for Cuda {
@@ -35,6 +35,7 @@ unsafe impl Graphs for Cuda {
             if (self.api.cuStreamQuery)(stream.id as _) == 0 {
                 self.api.cuGraphUpload(executable, stream.id as _)?;
             }
+            self.card(stream.device)?.room.take(room::GRAPH);
             instantiated.cancel();
             Ok(RawGraph { device: stream.device, id: executable as u64 })
         }
@@ -48,6 +49,7 @@ unsafe impl Graphs for Cuda {
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
         let _current = self.enter_relaxed(graph.device)?;
+        self.card(graph.device)?.room.give_back(room::GRAPH);
         // SAFETY: the caller gives the graph up.
         unsafe { self.api.cuGraphExecDestroy(graph.id as _) }
     }

@@ -24,6 +24,7 @@ mod memory;
 mod modules;
 mod multicast;
 mod network;
+mod room;
 mod status;
 mod streams;
 mod toolkit;

@@ -12,8 +12,8 @@ use symgpu_hal::driver::written;
 use symgpu_hal::raw::{Address, Direction, Graphs, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
 use symgpu_hal::{Error, Result};
 
-use crate::Cuda;
 use crate::api::MemoryOperation;
+use crate::{Cuda, room};
 
 const PER_THREAD_STREAM: u64 = 2;
 
@@ -79,22 +79,21 @@ unsafe impl Streams for Cuda {
                 self.api.cuStreamCreateWithPriority(stream, CU_STREAM_NON_BLOCKING as u32, priority)
             })?
         };
+        self.card(device)?.room.take(room::STREAM);
         Ok(RawStream { device, id: stream as u64 })
     }
 
-    /// Streams and executable graphs draw on one pool, which never shrinks. To grow it, about every 42nd time, the
-    /// driver waits for all running kernels and blocks every other thread's calls meanwhile.
-    fn make_room_for_streams(&self, device: Ordinal, count: usize) -> Result<()> {
-        let mut streams = Vec::with_capacity(count);
-        let made = (0..count).try_for_each(|_| {
-            self.create_stream(device, Priority::Normal).map(|stream| streams.push(stream))
-        });
-        // SAFETY: nothing has used them.
-        streams.into_iter().map(|stream| unsafe { self.destroy_stream(stream) }).fold(made, Result::and)
+    fn is_short_of_streams(&self, device: Ordinal) -> bool {
+        self.card(device).is_ok_and(|card| card.room.is_short())
+    }
+
+    fn make_room_for_streams(&self, device: Ordinal) -> Result<()> {
+        self.grow_pools(device)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let _current = self.enter_relaxed(stream.device)?;
+        self.card(stream.device)?.room.give_back(room::STREAM);
         // SAFETY: the caller gives the stream up.
         unsafe { self.api.cuStreamDestroy_v2(stream.id as _) }
     }

@@ -33,7 +33,7 @@ pub struct Args {
     /// sum, mean, product, min or max
     #[arg(short = 'o', long = "op", value_name = "REDUCTION", default_value = "sum")]
     reduction: Reduce,
-    /// Calls in each timed round [default: 100, or 10 past 8M]
+    /// Calls in each timed round [default: 100, or 10 past 32M]
     #[arg(short = 'n', long, value_name = "ITERS", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     iters: Option<u32>,
     /// Calls before the first round

@@ -3,7 +3,7 @@
 //! A driver's free can wait for every running kernel. If one of them waits for the freeing rank, that is a
 //! deadlock. So frees run on a thread of their own, and only while no waiting work is queued on the card.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,11 +15,6 @@ use crate::raw::{Backend, Ordinal, Wait};
 use crate::{DEFAULT_TIMEOUT, Device, Platform, Result};
 
 const NAP: Duration = Duration::from_micros(200);
-
-/// So many streams and graphs can be made while work waits, as the driver was given room for them before.
-const SPARE_STREAMS: usize = 256;
-/// Room is made for this many more, so that it is seldom made.
-const STREAMS_AT_ONCE: usize = 128;
 
 /// Whose kernels a free may wait for.
 #[derive(Clone, Copy)]
@@ -41,8 +36,8 @@ struct CardActivity {
     gate: RwLock<()>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
     unseen_waits: AtomicUsize,
-    /// How many more streams and graphs the driver has room for, at least.
-    stream_room: AtomicUsize,
+    /// Room for streams costs time and memory, so it is kept only once ranks can wait for each other.
+    has_had_team: AtomicBool,
 }
 
 struct Follower {
@@ -135,20 +130,15 @@ impl Cleanup {
 }
 
 impl Platform {
-    /// Counts a new stream or graph, and makes room for later ones if that cannot deadlock now.
-    pub(crate) fn count_stream_or_graph(&self, device: Ordinal) {
+    /// Has the driver make room for later streams and graphs, if it is short of it and that cannot deadlock now.
+    pub(crate) fn keep_room_for_streams(&self, device: Ordinal) {
         let card = &self.cleanup().cards[device];
-        let room =
-            card.stream_room.update(Ordering::Relaxed, Ordering::Relaxed, |room| room.saturating_sub(1));
-        if room <= SPARE_STREAMS
+        if card.has_had_team.load(Ordering::Acquire)
+            && self.backend().is_short_of_streams(device)
             && let Some(_alone) = card.gate.try_write()
             && card.allows_frees()
         {
-            let room = SPARE_STREAMS + STREAMS_AT_ONCE;
-            match self.backend().make_room_for_streams(device, room) {
-                Ok(()) => card.stream_room.store(room, Ordering::Relaxed),
-                Err(error) => tracing::warn!(%error, "later streams and graphs may wait for running kernels"),
-            }
+            log_shortage(self.backend().make_room_for_streams(device));
         }
     }
 
@@ -200,6 +190,18 @@ impl Platform {
 }
 
 impl Device {
+    /// For the card's first team: lets a rank make streams and graphs while its peers already wait for it.
+    pub(crate) fn expect_ranks(&self) {
+        let (backend, device) = (self.platform().backend(), self.ordinal());
+        let has_had_team = &self.platform().cleanup().cards[device].has_had_team;
+        let is_short = || backend.is_short_of_streams(device);
+        if !has_had_team.swap(true, Ordering::AcqRel) && is_short() {
+            log_shortage(
+                self.load_code(|| if is_short() { backend.make_room_for_streams(device) } else { Ok(()) }),
+            );
+        }
+    }
+
     /// Runs a driver call that may load code, once no work on the card waits for a peer or the host.
     ///
     /// Such a call waits for running kernels and blocks other threads' launches meanwhile, so a peer could not
@@ -220,6 +222,12 @@ impl Device {
             let is_worth_trying = || !left.is_zero() && card.all(Timeline::is_quiet);
             platform.wait_for(what, left, || Ok(is_worth_trying().then_some(())))?;
         }
+    }
+}
+
+fn log_shortage(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!(%error, "making a stream or a graph may wait for running kernels");
     }
 }
 

@@ -77,7 +77,7 @@ impl Timeline {
             state: Mutex::default(),
             watchlist: Watchlist::default(),
         });
-        platform.count_stream_or_graph(raw.device);
+        platform.keep_room_for_streams(raw.device);
         platform.cleanup().register(&timeline);
         timeline
     }

@@ -106,7 +106,8 @@ layer! {
     }
     @unsafe Streams {
         fn create_stream(device: Ordinal, priority: Priority) -> Result<RawStream>;
-        fn make_room_for_streams(device: Ordinal, count: usize) -> Result<()>;
+        fn is_short_of_streams(device: Ordinal) -> bool;
+        fn make_room_for_streams(device: Ordinal) -> Result<()>;
         unsafe fn destroy_stream(stream: RawStream) -> Result<()>;
         unsafe fn copy(stream: RawStream, to: Address, from: Address, bytes: usize, direction: Direction)
             -> Result<()>;

@@ -48,7 +48,7 @@ impl Stream {
     pub fn capture(&self, body: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         let recording = self.platform().call("Stream::capture", || {
             let timeline = self.timeline();
-            self.platform().count_stream_or_graph(timeline.raw.device);
+            self.platform().keep_room_for_streams(timeline.raw.device);
             let _no_frees = self.platform().cleanup().hold_frees(timeline.raw.device);
             let mut state = timeline.state.lock();
             if self.is_capturing() {

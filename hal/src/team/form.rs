@@ -169,6 +169,7 @@ impl Founder<'_> {
             stream_waits: options.stream_waits,
         };
         Preload::run_all(device);
+        device.expect_ranks();
         Ok((service_stream(device)?, introduction))
     }
 

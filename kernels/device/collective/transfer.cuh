@@ -151,10 +151,6 @@ class Endpoint {
 #pragma unroll 1
       for (u64 tile = 0; offset < transfer.bytes && (tiles == 0 || tile < tiles); tile++, offset += lane_stride()) {
         u8* to = address + (tiles == 0 ? offset : tile * COPY_TILE);
-        // A lane's registers hold too few loads to keep the memory busy, so the cache takes the next tile meanwhile.
-        u32 line = threadIdx.x * CACHE_LINE;
-        u64 ahead = offset + lane_stride() + line;
-        if (line < COPY_TILE && ahead < transfer.bytes) prefetch(transfer.buffer + ahead);
         copy_tile(transfer.buffer + offset, [=](u32) { return to; }, 1, tile_bytes(offset));
       }
       __syncthreads();

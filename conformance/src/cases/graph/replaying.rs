@@ -16,7 +16,35 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(8, a_graph_keeps_an_upload_from_a_temporary),
         on_device!(8, a_graph_keeps_its_pinned_memory_busy),
         on_device!(8, a_dropped_graph_finishes_its_launches),
+        on_team!(9, a_rank_makes_graphs_and_streams_while_its_peer_waits).ranks(2),
     ]
+}
+
+fn a_rank_makes_graphs_and_streams_while_its_peer_waits(cx: &Context, team: Team) -> Verdict {
+    const EACH: u32 = 50;
+    const STEPS: usize = 8;
+    let (stream, step) = (cx.stream()?, Step::load(cx.device())?);
+    let (mut value, mut made) = (stream.zeros::<u32>(1)?, Vec::new());
+    team.host_barrier()?;
+    // Each rank takes a turn, while the other has run ahead into the barrier.
+    for maker in 0..team.size() {
+        if maker == team.rank() {
+            cx.pause();
+            for addend in 0..EACH {
+                let graph =
+                    stream.capture(|on| (0..STEPS).try_for_each(|_| step.queue(on, &mut value, addend)))?;
+                stream.replay(&graph)?;
+                made.push((graph, cx.stream()?));
+            }
+        }
+        team.barrier(&stream)?;
+        stream.synchronize()?;
+        made.clear();
+        team.host_barrier()?;
+        team.platform().settle(PATIENCE)?;
+        team.host_barrier()?;
+    }
+    expect_same(&stream.download(&value)?, &Step::model(&[0], (0..EACH).flat_map(|addend| [addend; STEPS])))
 }
 
 fn every_replay_runs_all_work_on_new_input(cx: &Context) -> Verdict {

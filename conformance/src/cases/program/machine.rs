@@ -62,7 +62,10 @@ impl<'a> Machine<'a> {
                         let body = |on: &Stream| {
                             work.iter().try_for_each(|work| self.queue(on, stream, &mut buffers, work))
                         };
+                        // A team's programs make more graphs than graph.9 allows while a peer waits.
+                        self.meet_when_idle(&streams)?;
                         graphs.push((streams[stream].capture(body)?, work));
+                        self.meet_when_idle(&[])?;
                     }
                     Action::Replay { stream, graph } => {
                         streams[stream].replay(&graphs[graph].0)?;
@@ -86,6 +89,12 @@ impl<'a> Machine<'a> {
         }
         streams.iter().try_for_each(Stream::synchronize)?;
         Ok(collectives)
+    }
+
+    fn meet_when_idle(&self, streams: &[Stream]) -> Result<()> {
+        let Some(peers) = &self.peers else { return Ok(()) };
+        streams.iter().try_for_each(Stream::synchronize)?;
+        peers.communicator.team().host_barrier()
     }
 
     fn peers(&self) -> &Peers {

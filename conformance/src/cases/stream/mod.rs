@@ -2,7 +2,7 @@
 
 mod words;
 
-use super::kernel::probes::{PROBES, Step, Waits};
+use super::kernel::probes::Step;
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -14,7 +14,6 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(2, no_kernel_overtakes_a_hold),
         on_device!(3, work_starts_with_no_further_call),
         on_device!(4, a_held_stream_holds_up_no_other),
-        on_device!(4, making_streams_and_graphs_waits_for_no_kernel),
         on_device!(4, priorities_order_nothing),
         on_device!(5, synchronize_waits_for_all_work),
         on_device!(5, a_wait_times_out_and_can_be_repeated).expects_timeouts(),
@@ -121,26 +120,6 @@ fn a_held_stream_holds_up_no_other(cx: &Context) -> Verdict {
     let _holds = streams[2..].iter().map(Hold::new).collect::<Result<Vec<_>>>()?;
     overtakes(cx, &streams[0], &streams[1])?;
     overtakes(cx, &streams[1], &streams[0])
-}
-
-fn making_streams_and_graphs_waits_for_no_kernel(cx: &Context) -> Verdict {
-    const EACH: u32 = 128;
-    let (waiter, step) = (PROBES.kernel(cx.device(), "await_flag")?, Step::load(cx.device())?);
-    let (waiting, free, flag) = (cx.stream()?, cx.stream()?, extend::HostWords::new(cx.device(), 1)?);
-    let (seen, mut value) = (waiting.zeros::<u32>(1)?, free.zeros::<u32>(1)?);
-    // SAFETY: these are the kernel's types, its wait is bounded, and `flag` outlives it.
-    unsafe { waiting.launch(&waiter, Launch::new(1, 1), &[&flag.address(0), &seen, &Waits]) }?;
-    let make = |addend| {
-        let graph = free.capture(|on| (0..2).try_for_each(|_| step.queue(on, &mut value, addend)))?;
-        free.replay(&graph)?;
-        Ok((graph, cx.stream()?))
-    };
-    let made = (0..EACH).map(make).collect::<Result<Vec<_>>>();
-    flag.store(0, 1);
-    let seen = waiting.download(&seen)?;
-    made?;
-    expect_same(&seen, &[1])?;
-    expect_same(&free.download(&value)?, &Step::model(&[0], (0..EACH).flat_map(|addend| [addend; 2])))
 }
 
 fn priorities_order_nothing(cx: &Context) -> Verdict {

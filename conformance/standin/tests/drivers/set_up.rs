@@ -21,7 +21,8 @@ const UNKNOWN: i32 = 999;
 const GIVES_BACK: [&str; 8] =
     ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close"];
 /// These come by the hundred from a few places, so the first two and the last stand for the rest.
-const REPEATED: [&str; 6] = ["Attribute", "ParamInfo", "GetFunction", "Granularity", "Event", "StreamCreate"];
+const REPEATED: [&str; 7] =
+    ["Attribute", "ParamInfo", "GetFunction", "Granularity", "Event", "Instantiate", "LaunchKernel"];
 /// These surround every other call, and the last of them one that gives something back.
 const SURROUNDS: [&str; 4] = ["Current", "hipGetDevice", "hipSetDevice", "CaptureMode"];
 
