@@ -1,11 +1,14 @@
 //! Capture and replay.
 
 use std::any::Any;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ptr::{null, null_mut};
 use std::slice;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use symgpu_hal::driver::{Undo, drop_owner, leak_owner, written};
-use symgpu_hal::raw::{Graphs, RawGraph, RawStream};
+use symgpu_hal::raw::{Events, Graphs, RawEvent, RawGraph, RawStream};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::Rocm;
@@ -22,7 +25,26 @@ struct Capture {
     tips: Vec<Handle>,
 }
 
+/// The latest launch of each executable graph. HIP lets launches on different streams overlap, so each is made
+/// to wait for the one before it.
+pub(crate) type Launches = HashMap<u64, Arc<Mutex<Latest>>>;
+
+pub(crate) struct Latest {
+    stream: RawStream,
+    end: RawEvent,
+}
+
 impl Rocm {
+    fn latest_launch(&self, stream: RawStream, graph: RawGraph) -> Result<Arc<Mutex<Latest>>> {
+        Ok(match self.launches.lock().entry(graph.id) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(first) => {
+                let end = self.create_event(graph.device, false)?;
+                first.insert(Arc::new(Mutex::new(Latest { stream, end }))).clone()
+            }
+        })
+    }
+
     unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<Capture>> {
         let (mut graph, mut tips, mut count) = (null_mut(), null(), 0);
         // SAFETY: the stream is live, and the array is read before any other call on it.
@@ -98,14 +120,27 @@ unsafe impl Graphs for Rocm {
 
     unsafe fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
         let _current = self.enter(stream.device)?;
-        // SAFETY: the caller keeps all that the graph uses valid.
-        unsafe { self.api.hipGraphLaunch(graph.id as _, stream.id as _) }
+        let latest = self.latest_launch(stream, graph)?;
+        let mut latest = latest.lock();
+        // SAFETY: the caller keeps all that the graph uses valid, and the event lives as long as the graph.
+        unsafe {
+            if latest.stream != stream {
+                self.wait_event(stream, latest.end)?;
+            }
+            self.api.hipGraphLaunch(graph.id as _, stream.id as _)?;
+            latest.stream = stream;
+            self.record_event(latest.end, stream)
+        }
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
         let _current = self.enter_relaxed(graph.device)?;
-        // SAFETY: the caller gives the graph up.
-        unsafe { self.api.hipGraphExecDestroy(graph.id as _) }
+        let latest = self.launches.lock().remove(&graph.id);
+        // SAFETY: the caller gives the graph up, and its event with it.
+        unsafe {
+            let event = latest.map_or(Ok(()), |latest| self.destroy_event(latest.lock().end));
+            self.api.hipGraphExecDestroy(graph.id as _).and(event)
+        }
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

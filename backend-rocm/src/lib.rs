@@ -37,6 +37,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::api::Api;
 use crate::context::Card;
+use crate::graphs::Launches;
 use crate::heaps::Segments;
 use crate::runtime::{Runtime, Version};
 
@@ -47,6 +48,7 @@ pub struct Rocm {
     cards: Vec<Card>,
     hardware_queues: u32,
     segments: Mutex<Segments>,
+    launches: Mutex<Launches>,
 }
 
 impl Rocm {
@@ -84,6 +86,7 @@ impl Rocm {
             cards,
             hardware_queues: device::hardware_queues(),
             segments: Mutex::default(),
+            launches: Mutex::default(),
         })
     }
 }
