@@ -8,9 +8,14 @@ namespace {
 constexpr u32 THREADS = 256;
 constexpr u32 WORDS_PER_THREAD = 4;
 
+#if SYMGPU_HIP
+// hiprtc would keep an array of structs in scratch memory, and wait for each load in turn.
+using Wide = u32 __attribute__((ext_vector_type(4)));
+#else
 struct alignas(16) Wide {
   u64 low, high;
 };
+#endif
 
 }  // namespace
 
