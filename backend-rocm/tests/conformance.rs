@@ -19,5 +19,7 @@ impl Target for Devices {
 }
 
 fn main() -> ExitCode {
-    Suite::new("rocm", Devices).env("GPU_MAX_HW_QUEUES", "16").test_main()
+    // Ranks share cards here, so each needs a hardware queue, and its copies must stay in that queue.
+    let suite = Suite::new("rocm", Devices).env("GPU_MAX_HW_QUEUES", "16");
+    suite.env("GPU_FORCE_BLIT_COPY_SIZE", "1048576").test_main()
 }
