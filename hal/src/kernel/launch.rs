@@ -48,7 +48,7 @@ fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> 
         )));
     }
     let fits = |shape: [u32; 3], most: [u32; 3]| (0..3).all(|axis| shape[axis] <= most[axis]);
-    let volume = |shape: [u32; 3]| shape.into_iter().map(u128::from).product::<u128>();
+    let volume = |[x, y, z]: [u32; 3]| (u64::from(x) * u64::from(y)).saturating_mul(z.into());
     let most_threads = info.max_threads_per_block.unwrap_or(u32::MAX).min(limits.max_threads_per_block);
     if !fits(block, limits.max_block) || !(1..=most_threads.into()).contains(&volume(block)) {
         return Err(Error::invalid(format!(
@@ -73,7 +73,7 @@ fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> 
             return Err(Error::unsupported("this device has no cooperative launch"));
         }
         let each = kernel.blocks_per_multiprocessor(volume(block) as u32, shared_memory)?;
-        let resident = u128::from(each) * u128::from(limits.multiprocessors);
+        let resident = u64::from(each) * u64::from(limits.multiprocessors);
         if volume(grid) > resident {
             let cause =
                 format!("a cooperative grid of {grid:?} cannot be resident; {name} fits {resident} blocks");

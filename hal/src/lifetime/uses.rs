@@ -1,46 +1,49 @@
 //! The queued work that uses one resource.
 
 use std::mem::{self, ManuallyDrop};
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::Timeline;
 use crate::Result;
 use crate::raw::RawStream;
 
-/// For each stream, the last work that uses a resource.
+/// A stream, and the number of its last work that uses a resource.
+type Use = (Arc<Timeline>, u64);
+
+/// For each stream, the last work that uses a resource. Most meet one stream, and then this is cheap to move.
 #[derive(Clone, Default)]
-pub(crate) struct Uses(SmallVec<[(Arc<Timeline>, u64); 2]>);
+pub(crate) struct Uses {
+    first: Option<Use>,
+    others: Vec<Use>,
+}
 
 impl Uses {
     pub fn of(timeline: &Arc<Timeline>, number: u64) -> Self {
-        Self(smallvec::smallvec![(timeline.clone(), number)])
+        Self { first: Some((timeline.clone(), number)), others: Vec::new() }
     }
 
     #[inline]
-    pub fn note(&mut self, timeline: &Arc<Timeline>, number: u64) {
-        match self.0.iter_mut().find(|(user, _)| Arc::ptr_eq(user, timeline)) {
-            Some((_, last)) => *last = number,
-            None => {
-                self.0.retain(|(user, last)| !user.is_known_done(*last));
-                self.0.push((timeline.clone(), number));
-            }
-        }
+    fn all(&self, holds: impl Fn(&Use) -> bool) -> bool {
+        self.first.as_ref().is_none_or(&holds) && self.others.iter().all(holds)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Use> {
+        self.first.iter().chain(&self.others)
     }
 
     /// Whether all uses are over, or queued on `stream` and so ahead of its next work. It makes no driver call.
     #[inline]
     pub fn are_known_before(&self, stream: Option<&Arc<Timeline>>) -> bool {
-        self.0.iter().all(|(user, last)| is(stream, user) || user.is_known_done(*last))
+        self.all(|(user, last)| is(stream, user) || user.is_known_done(*last))
     }
 
     /// As [`are_known_before`](Self::are_known_before), asking the driver where needed.
     pub fn are_before(&self, stream: Option<&Arc<Timeline>>) -> bool {
-        self.0.iter().all(|(user, last)| is(stream, user) || user.is_done(*last))
+        self.all(|(user, last)| is(stream, user) || user.is_done(*last))
     }
 
     pub fn are_over(&self) -> bool {
@@ -49,18 +52,18 @@ impl Uses {
 
     /// As [`are_over`](Self::are_over), and not misled by a stream that another thread is queueing on.
     pub fn are_over_patiently(&self) -> bool {
-        self.0.iter().all(|(user, last)| user.is_done_patiently(*last))
+        self.all(|(user, last)| user.is_done_patiently(*last))
     }
 
     /// Holds `follower`, on which the caller is queueing, until the uses are over.
     pub fn precede(&self, follower: RawStream) -> Result<()> {
-        let mut others = self.0.iter().filter(|(user, _)| user.raw != follower);
+        let mut others = self.iter().filter(|(user, _)| user.raw != follower);
         others.try_for_each(|(user, last)| user.precede(*last, follower))
     }
 
     /// Lets a checker know that this thread relies on the uses being over.
     pub fn acquire(&self) {
-        self.0.iter().for_each(|(user, _)| user.acquire());
+        self.iter().for_each(|(user, _)| user.acquire());
     }
 }
 
@@ -76,14 +79,19 @@ pub(crate) struct UseLog {
     first: AtomicPtr<Timeline>,
     /// Written only under the lock of `first`.
     first_last: AtomicU64,
-    others: Mutex<Uses>,
+    others: Mutex<Vec<Use>>,
 }
 
 impl UseLog {
     #[inline]
     pub fn new(mut uses: Uses) -> Self {
-        let (first, last) = uses.0.pop().map_or((ptr::null(), 0), |(user, last)| (Arc::into_raw(user), last));
-        Self { first: first.cast_mut().into(), first_last: last.into(), others: uses.into() }
+        // The stream that came last is the likeliest to go on.
+        if let Some(latest) = uses.others.pop() {
+            let earlier = uses.first.replace(latest);
+            uses.others.extend(earlier.filter(|(user, last)| !user.is_known_done(*last)));
+        }
+        let (first, last) = uses.first.map_or((ptr::null(), 0), |(user, last)| (Arc::into_raw(user), last));
+        Self { first: first.cast_mut().into(), first_last: last.into(), others: uses.others.into() }
     }
 
     /// The caller holds the lock of `timeline`.
@@ -102,30 +110,30 @@ impl UseLog {
         if self.first.load(Ordering::Relaxed).is_null() {
             self.first_last.store(number, Ordering::Relaxed);
             self.first.store(Arc::into_raw(timeline.clone()).cast_mut(), Ordering::Relaxed);
+        } else if let Some((_, last)) = others.iter_mut().find(|(user, _)| Arc::ptr_eq(user, timeline)) {
+            *last = number;
         } else {
-            others.note(timeline, number);
+            others.retain(|(user, last)| !user.is_known_done(*last));
+            others.push((timeline.clone(), number));
         }
     }
 
     pub fn snapshot(&self) -> Uses {
         let others = self.others.lock();
-        let (mut uses, first) = (others.clone(), self.first.load(Ordering::Relaxed));
-        if !first.is_null() {
+        let first = NonNull::new(self.first.load(Ordering::Relaxed)).map(|first| {
             // SAFETY: `self` holds a share, and this makes one more.
-            let first = ManuallyDrop::new(unsafe { Arc::from_raw(first) });
-            uses.0.push((Arc::clone(&first), self.first_last.load(Ordering::Acquire)));
-        }
-        uses
+            let first = ManuallyDrop::new(unsafe { Arc::from_raw(first.as_ptr()) });
+            (Arc::clone(&first), self.first_last.load(Ordering::Acquire))
+        });
+        Uses { first, others: others.clone() }
     }
 
     #[inline]
     pub fn take(&mut self) -> Uses {
-        let (mut uses, first) = (mem::take(self.others.get_mut()), mem::take(self.first.get_mut()));
-        if !first.is_null() {
-            // SAFETY: this was the share that `self` held.
-            uses.0.push((unsafe { Arc::from_raw(first) }, *self.first_last.get_mut()));
-        }
-        uses
+        let (first, last) = (NonNull::new(mem::take(self.first.get_mut())), *self.first_last.get_mut());
+        // SAFETY: this was the share that `self` held.
+        let first = first.map(|first| (unsafe { Arc::from_raw(first.as_ptr()) }, last));
+        Uses { first, others: mem::take(self.others.get_mut()) }
     }
 }
 

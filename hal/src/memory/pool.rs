@@ -108,6 +108,21 @@ fn size_class(bytes: usize) -> usize {
     (bytes + step - 1) & !(step - 1)
 }
 
+/// Takes a block out of a bin whose newest is still in use.
+#[inline(never)]
+fn search(bin: &mut VecDeque<(Block, Uses)>, stream: Option<&Arc<Timeline>>) -> Option<(Block, Uses)> {
+    let index = (0..bin.len())
+        .rev()
+        .take(LOOK_AT)
+        .find(|&index| bin[index].1.are_known_before(stream))
+        .or_else(|| bin.iter().take(ASK_ABOUT).position(|(_, uses)| uses.are_before(stream)));
+    if index.is_none() {
+        // Blocks behind a stalled stream must not hide the others for good.
+        bin.rotate_left(ASK_ABOUT.min(bin.len()));
+    }
+    bin.remove(index?)
+}
+
 impl Pool {
     pub fn new(platform: &Platform, device: Ordinal, space: Space, capacity: u64) -> Arc<Self> {
         Arc::new(Self { platform: platform.clone(), device, space, capacity, state: BriefMutex::default() })
@@ -146,17 +161,8 @@ impl Pool {
     fn reuse(&self, size: usize, stream: Option<&Arc<Timeline>>) -> Option<(Block, Uses)> {
         let mut state = self.state.lock();
         let bin = state.bins.get_mut(&size)?;
-        let index = (0..bin.len())
-            .rev()
-            .take(LOOK_AT)
-            .find(|&index| bin[index].1.are_known_before(stream))
-            .or_else(|| bin.iter().take(ASK_ABOUT).position(|(_, uses)| uses.are_before(stream)));
-        let Some(index) = index else {
-            // Blocks behind a stalled stream must not hide the others for good.
-            bin.rotate_left(ASK_ABOUT.min(bin.len()));
-            return None;
-        };
-        let cached = if index + 1 == bin.len() { bin.pop_back() } else { bin.remove(index) }?;
+        let cached =
+            if bin.back()?.1.are_known_before(stream) { bin.pop_back() } else { search(bin, stream) }?;
         state.usage.cached -= size;
         state.hand_out(size);
         Some(cached)
