@@ -16,6 +16,7 @@ mod route;
 mod session;
 mod spanning;
 mod state;
+mod turn;
 
 pub use communicator::Communicator;
 pub use options::{Algorithm, Collective, CommunicatorOptions};

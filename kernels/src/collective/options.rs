@@ -10,16 +10,24 @@ use super::reduction::named;
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Collective {
+    /// Every rank gets the reduction of all inputs.
     AllReduce,
+    /// Each rank gets one piece of that reduction.
     ReduceScatter,
+    /// Every rank gets all inputs.
     AllGather,
+    /// Every rank gets the root's input.
     Broadcast,
+    /// The root gets the reduction of all inputs.
     Reduce,
+    /// Each rank gets one piece from every rank.
     AllToAll,
+    /// The same, with pieces of any length.
     AllToAllV,
+    /// Messages between two ranks.
     SendReceive,
+    /// No stream passes until all have come.
     Barrier,
 }
 

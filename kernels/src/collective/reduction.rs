@@ -26,17 +26,26 @@ pub enum Reduce {
 /// An element type that reductions know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum DataType {
+    /// `f16`
     F16,
+    /// `bf16`
     BF16,
+    /// `f32`
     F32,
+    /// `f64`
     F64,
+    /// `i8`
     I8,
+    /// `u8`
     U8,
+    /// `i32`
     I32,
+    /// `u32`
     U32,
+    /// `i64`
     I64,
+    /// `u64`
     U64,
 }
 
@@ -138,10 +147,10 @@ macro_rules! data_types {
 }
 
 data_types! {
-    F16 f16 "half";
+    F16 f16 "half" "float16" "fp16";
     BF16 bf16 "bfloat16";
-    F32 f32 "float";
-    F64 f64 "double";
+    F32 f32 "float" "float32" "fp32";
+    F64 f64 "double" "float64" "fp64";
     I8 i8 "int8";
     U8 u8 "uint8";
     I32 i32 "int32";
@@ -163,7 +172,8 @@ macro_rules! named {
             type Err = Error;
 
             fn from_str(name: &str) -> Result<Self> {
-                Self::ALL.iter().copied().find(|value| value.names().contains(&name)).ok_or_else(|| {
+                let is_it = |known: &&str| known.eq_ignore_ascii_case(name.trim());
+                Self::ALL.iter().copied().find(|value| value.names().iter().any(is_it)).ok_or_else(|| {
                     let known: Vec<_> = Self::ALL.iter().map(|value| value.names()[0]).collect();
                     Error::invalid(format!("there is no {} {name:?}; use one of {}", $what, known.join(", ")))
                 })
@@ -175,3 +185,14 @@ macro_rules! named {
 named!(Reduce, "reduction");
 named!(DataType, "element type");
 pub(super) use named;
+
+#[cfg(test)]
+mod tests {
+    use super::DataType;
+
+    #[test]
+    fn types_parse_as_model_files_spell_them() {
+        let parsed = ["BF16", "float32", " fp16\n", "f8"].map(|name| name.parse().ok());
+        assert_eq!(parsed, [Some(DataType::BF16), Some(DataType::F32), Some(DataType::F16), None]);
+    }
+}

@@ -102,8 +102,14 @@ impl<'a> Request<'a> {
         }
         let count = elements.count(whole.len());
         if !count.is_multiple_of(pieces) {
+            let remedy = match buffers {
+                Buffers::Apart { .. } if !scatters => {
+                    format!("make the output {ranks} times as long as the input")
+                }
+                _ => format!("pad the buffer to a multiple of {ranks}"),
+            };
             return Err(Error::invalid(format!(
-                "{count} elements do not divide among {ranks} ranks; pad the buffer to a multiple of {ranks}"
+                "{count} elements do not divide among {ranks} ranks; {remedy}"
             )));
         }
         let piece = whole.len() / pieces;

@@ -1,7 +1,6 @@
 //! Queueing the launches of one call.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering;
 
 use symgpu_hal::extend::{Arguments, Usage};
 use symgpu_hal::{Argument, AsView, Kernel, Launch, Pod, Result, Stream, View};
@@ -9,6 +8,7 @@ use symgpu_hal::{Argument, AsView, Kernel, Launch, Pod, Result, Stream, View};
 use super::abi::{self, ARRIVE, AWAIT, LEAVE, MEETING_THREADS};
 use super::request::Request;
 use super::state::State;
+use super::turn::abandon;
 
 /// One thread's turn to queue work of a communicator.
 pub struct Session<'a> {
@@ -31,16 +31,11 @@ impl<'a> Session<'a> {
     ) -> Result<()> {
         let team = &state.team;
         team.require_stream(stream)?;
-        // Not a lock: the mock may switch threads between two launches.
-        let take_turn = || !state.busy.swap(true, Ordering::Acquire);
-        if !take_turn() {
-            let what = "another thread to finish a call of this communicator";
-            team.platform().wait_for(&what, team.timeout(), || Ok(take_turn().then_some(())))?;
-        }
+        let _turn = state.turns.take(team)?;
         let session = Self { state, stream, buffers, signature, started: Cell::new(false) };
         enqueue(&session).inspect_err(|error| {
             if session.started.get() {
-                team.abort(format_args!("it could queue only part of a collective: {error}"));
+                abandon(team, error);
             }
         })
     }
@@ -119,12 +114,6 @@ impl<'a> Session<'a> {
         for &buffer in self.buffers {
             usage.touch(buffer);
         }
-    }
-}
-
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        self.state.busy.store(false, Ordering::Release);
     }
 }
 

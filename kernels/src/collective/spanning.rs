@@ -6,12 +6,12 @@
 //! two machines, however many ranks they have, and the ranks of a machine share the sending.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use symgpu_hal::extend::{Message, Serial, Signature, Usage};
 use symgpu_hal::{AsView, Buffer, Kernel, Launch, Result, Stream, Team, View, ViewMut};
 
 use super::request::{Elements, Request};
+use super::turn::{Turns, abandon};
 use super::{Algorithm, Collective, Communicator, CommunicatorOptions, DataType, Reduce, ReduceAs};
 use crate::library;
 
@@ -33,7 +33,7 @@ pub struct Spanning {
     deterministic: bool,
     serial: Serial,
     /// Set while a thread queues a call.
-    busy: AtomicBool,
+    turns: Turns,
 }
 
 #[derive(Clone)]
@@ -95,7 +95,7 @@ impl Spanning {
             fold: library::kernel(team.device(), "spanning", "fold_pieces")?,
             deterministic: options.deterministic,
             serial: Serial::new(),
-            busy: AtomicBool::new(false),
+            turns: Turns::default(),
         })
     }
 
@@ -108,30 +108,17 @@ impl Spanning {
         signature: Signature,
         enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
     ) -> Result<()> {
-        struct Turn<'a>(&'a AtomicBool);
-        impl Drop for Turn<'_> {
-            fn drop(&mut self) {
-                self.0.store(false, Ordering::Release);
-            }
-        }
         let team = &self.team;
         team.require_stream(stream)?;
-        let take_turn = || Ok((!self.busy.swap(true, Ordering::Acquire)).then(|| Turn(&self.busy)));
-        let _turn = team.platform().wait_for(
-            &"another thread's call of this communicator",
-            team.timeout(),
-            take_turn,
-        )?;
+        let _turn = self.turns.take(team)?;
         let mut usage = Usage::new();
         buffers.iter().for_each(|&buffer| _ = usage.touch(buffer));
         usage.serialize(&self.serial).depend_on(team.fate());
         let mark = || stream.submit("Communicator", &usage, |_, _| Ok(()));
         mark()?;
-        enqueue(&Crossing { span: self, node, stream, signature }).and_then(|()| mark()).inspect_err(
-            |error| {
-                team.abort(format_args!("it could queue only part of a collective: {error}"));
-            },
-        )
+        enqueue(&Crossing { span: self, node, stream, signature })
+            .and_then(|()| mark())
+            .inspect_err(|error| abandon(team, error))
     }
 
     fn here(&self) -> usize {

@@ -1,7 +1,5 @@
 //! What the clones of a communicator share, and its collective set-up.
 
-use std::sync::atomic::AtomicBool;
-
 use bytemuck::{Pod, Zeroable};
 use symgpu_hal::extend::Serial;
 use symgpu_hal::{
@@ -11,6 +9,7 @@ use symgpu_hal::{
 
 use super::abi::{self, BULK_THREADS, LINE_COUNT_WORDS, MAILBOX_SLOTS, QUICK_RANKS};
 use super::layout::{Cards, Layout};
+use super::turn::Turns;
 use super::{Algorithm, CommunicatorOptions, DataType, Reduce, ReduceAs};
 use crate::library;
 
@@ -28,8 +27,7 @@ pub struct State {
     pub near_distances: [u64; QUICK_RANKS],
     /// Orders the communicator's work across streams and graphs.
     pub serial: Serial,
-    /// Set while a thread queues a call.
-    pub busy: AtomicBool,
+    pub turns: Turns,
 }
 
 /// Those in arrays are indexed by [`fast_sum`].
@@ -196,7 +194,7 @@ impl State {
             scratch,
             near_distances,
             serial: Serial::new(),
-            busy: AtomicBool::new(false),
+            turns: Turns::default(),
         })
     }
 

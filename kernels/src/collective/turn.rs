@@ -1,0 +1,30 @@
+//! One thread at a time queues a call of a communicator.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use symgpu_hal::{Error, Result, Team};
+
+/// Not a lock: the mock may switch threads between two launches.
+#[derive(Default)]
+pub struct Turns(AtomicBool);
+
+pub struct Turn<'a>(&'a AtomicBool);
+
+impl Turns {
+    pub fn take(&self, team: &Team) -> Result<Turn<'_>> {
+        let attempt = || (!self.0.swap(true, Ordering::Acquire)).then(|| Turn(&self.0));
+        let what = "another thread to finish a call of this communicator";
+        attempt().map_or_else(|| team.platform().wait_for(&what, team.timeout(), || Ok(attempt())), Ok)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+/// Fails the team, as a call that stops halfway leaves the ranks out of step.
+pub fn abandon(team: &Team, error: &Error) {
+    team.abort(format_args!("it could queue only part of a collective: {error}"));
+}
