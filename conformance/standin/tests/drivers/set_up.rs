@@ -18,8 +18,8 @@ const RANKS: usize = 2;
 const UNKNOWN: i32 = 999;
 
 /// A call that gives something back and fails has leaked it, whatever the backend does.
-const GIVES_BACK: [&str; 8] =
-    ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close"];
+const GIVES_BACK: [&str; 9] =
+    ["Free", "Release", "Destroy", "Unmap", "Unbind", "Unregister", "Unload", "Close", "EndCapture"];
 /// These come by the hundred from a few places, so the first two and the last stand for the rest.
 const REPEATED: [&str; 7] =
     ["Attribute", "ParamInfo", "GetFunction", "Granularity", "Event", "Instantiate", "LaunchKernel"];
