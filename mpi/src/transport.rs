@@ -43,6 +43,7 @@ struct State {
     communicator: Option<Box<ffi::MPI_Comm>>,
     requests: FxHashMap<u64, ffi::MPI_Request>,
     last_request: u64,
+    has_strays: bool,
 }
 
 // SAFETY: the handles are only used under the lock, on a thread that MPI's thread level allows.
@@ -87,6 +88,7 @@ impl Duplicate {
             communicator,
             requests: [(DUPLICATION, request)].into_iter().collect(),
             last_request: DUPLICATION,
+            has_strays: false,
         };
         Ok(Self { rank: original.rank() as usize, size: original.size() as usize, state: Mutex::new(state) })
     }
@@ -173,6 +175,10 @@ unsafe impl Transport for Duplicate {
         with_mpi(|| self.state.lock().is_done(request))
     }
 
+    fn expect_strays(&self) {
+        self.state.lock().has_strays = true;
+    }
+
     fn probe(&self, tag: u32) -> Result<Option<usize>> {
         with_mpi(|| {
             let (communicator, mut found) = (self.state.lock().communicator(), 0);
@@ -197,7 +203,7 @@ impl Drop for Duplicate {
         let state = self.state.get_mut();
         let Some(mut communicator) = state.communicator.take() else { return };
         // After a failure, messages may still be under way, and must not meet a communicator that takes its place.
-        if !state.requests.is_empty() {
+        if state.has_strays || !state.requests.is_empty() {
             Box::leak(communicator);
             return;
         }

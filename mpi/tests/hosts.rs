@@ -24,6 +24,7 @@ fn main() -> Result<ExitCode> {
         "cases" => return cases(&platform, &world, arguments.get(1).map_or("", String::as_str)),
         _ => {
             sub_communicators(&platform, &world)?;
+            after_failures(&platform, &world)?;
             traffic(&platform, &world)?;
             let (team, stale) = (join(&platform, &world)?, SimpleCommunicator::world());
             world.barrier();
@@ -78,6 +79,25 @@ fn sub_communicators(platform: &Platform, world: &SimpleCommunicator) -> Result<
     assert_eq!(sum(&uneven, rank + 1)?, if rank == 3 { 4 } else { 6 });
     assert_eq!(sum(&all.across_nodes()?, rank)?, [2, 4][rank as usize % 2]);
     assert_eq!(sum(&all, rank)?, 6);
+    Ok(())
+}
+
+/// A notice that arrives after its team is gone must not reach the next team, or upset the order of its messages.
+fn after_failures(platform: &Platform, world: &SimpleCommunicator) -> Result<()> {
+    for late in (0..4).cycle().take(20) {
+        let failing = join(platform, world)?;
+        world.barrier();
+        if world.rank() / 2 == late / 2 {
+            std::thread::sleep(Duration::from_millis(late as u64 % 2));
+        }
+        failing.abort("on purpose");
+        drop(failing);
+        let options = TeamOptions::new().timeout(Duration::from_secs(20));
+        let next = symgpu_mpi::team_with(platform, world, &options)?;
+        for round in 0..5 {
+            assert_eq!(next.all_gather(round)?, [round; 4]);
+        }
+    }
     Ok(())
 }
 

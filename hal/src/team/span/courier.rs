@@ -316,6 +316,7 @@ impl Desk {
     /// A machine that cannot be told finds out at its deadline.
     fn spread_failure(&mut self) {
         let Err(failure) = self.health.check() else { return };
+        self.channel.transport.expect_strays();
         let notices = self.notices.get_or_insert_with(|| {
             let mut notice = encode(&failure).unwrap_or_default();
             notice.resize(NOTICE_BYTES, b' ');

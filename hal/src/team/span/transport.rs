@@ -56,6 +56,9 @@ pub unsafe trait Transport: Send + Sync + 'static {
 
     /// A rank whose message with this tag is waiting to be received.
     fn probe(&self, tag: u32) -> Result<Option<usize>>;
+
+    /// Tells it that a team has failed, so that some messages may never be received, or come after it is dropped.
+    fn expect_strays(&self) {}
 }
 
 /// What a team's messages are for. Each has a tag of its own.
