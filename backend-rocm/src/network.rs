@@ -3,60 +3,24 @@
 use std::sync::LazyLock;
 
 use symgpu_hal::Result;
-use symgpu_hal::driver::NetworkLibrary;
-use symgpu_hal::raw::{Network, Ordinal, RawMessage, RawNetwork, RawStream};
+use symgpu_hal::driver::{NetworkBackend, NetworkLibrary};
+use symgpu_hal::raw::Ordinal;
 
 use crate::Rocm;
 use crate::runtime::Runtime;
 
-fn engine() -> Result<&'static NetworkLibrary> {
-    // SAFETY: the library is RCCL.
-    static LOADED: LazyLock<Result<NetworkLibrary>> = LazyLock::new(|| unsafe {
-        let names = ["librccl.so.1".into(), "/opt/rocm/lib/librccl.so.1".into()];
-        let library = Runtime::load()?.companion("RCCL", "SYMGPU_RCCL_LIBRARY", &names)?;
-        NetworkLibrary::new(&library, "RCCL", "nccl")
-    });
-    LOADED.as_ref().map_err(Clone::clone)
-}
-
-impl Network for Rocm {
-    fn network_engine(&self) -> Result<String> {
-        Ok(engine()?.name().to_owned())
+impl NetworkBackend for Rocm {
+    fn network_library(&self) -> Result<&NetworkLibrary> {
+        // SAFETY: the library is RCCL.
+        static LOADED: LazyLock<Result<NetworkLibrary>> = LazyLock::new(|| unsafe {
+            let names = ["librccl.so.1".into(), "/opt/rocm/lib/librccl.so.1".into()];
+            let library = Runtime::load()?.companion("RCCL", "SYMGPU_RCCL_LIBRARY", &names)?;
+            NetworkLibrary::new(&library, "RCCL", "nccl")
+        });
+        LOADED.as_ref().map_err(Clone::clone)
     }
 
-    fn network_id(&self) -> Result<Vec<u8>> {
-        engine()?.id()
-    }
-
-    fn open_network(&self, device: Ordinal, id: &[u8], rank: usize, size: usize) -> Result<RawNetwork> {
-        let _current = self.enter_relaxed(device)?;
-        engine()?.open(device, id, rank, size)
-    }
-
-    unsafe fn poll_network(&self, network: RawNetwork) -> Result<bool> {
-        let _current = self.enter_relaxed(network.device)?;
-        engine()?.poll(network)
-    }
-
-    unsafe fn exchange(
-        &self,
-        network: RawNetwork,
-        stream: RawStream,
-        sends: &[RawMessage],
-        receives: &[RawMessage],
-    ) -> Result<()> {
-        let _current = self.enter_relaxed(network.device)?;
-        // SAFETY: the caller's promise.
-        unsafe { engine()?.exchange(network, stream, sends, receives) }
-    }
-
-    unsafe fn abort_network(&self, network: RawNetwork) -> Result<()> {
-        let _current = self.enter_relaxed(network.device)?;
-        engine()?.abort(network)
-    }
-
-    unsafe fn close_network(&self, network: RawNetwork) -> Result<()> {
-        let _current = self.enter_relaxed(network.device)?;
-        engine()?.close(network)
+    fn make_current(&self, device: Ordinal) -> Result<impl Sized> {
+        self.enter_relaxed(device)
     }
 }

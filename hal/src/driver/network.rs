@@ -142,20 +142,13 @@ impl NetworkLibrary {
         }
     }
 
-    /// Its name and version.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Does the work of [`Network::network_id`](crate::raw::Network::network_id).
-    pub fn id(&self) -> Result<Vec<u8>> {
+    fn id(&self) -> Result<Vec<u8>> {
         let mut id = Id([0; _]);
         // SAFETY: the call only writes its result.
         self.check("make an id", unsafe { (self.get_id)(&mut id) }).map(|()| id.0.to_vec())
     }
 
-    /// Does the work of [`Network::open_network`](crate::raw::Network::open_network).
-    pub fn open(&self, device: Ordinal, id: &[u8], rank: usize, size: usize) -> Result<RawNetwork> {
+    fn open(&self, device: Ordinal, id: &[u8], rank: usize, size: usize) -> Result<RawNetwork> {
         let id = id.try_into().map(Id).map_err(|_| {
             Error::invalid(format!("the id was not made by {}; give every rank the same engine", self.name))
         })?;
@@ -170,8 +163,7 @@ impl NetworkLibrary {
         Ok(RawNetwork { device, id })
     }
 
-    /// Does the work of [`Network::poll_network`](crate::raw::Network::poll_network).
-    pub fn poll(&self, network: RawNetwork) -> Result<bool> {
+    fn poll(&self, network: RawNetwork) -> Result<bool> {
         self.with(network, |communicator| {
             // SAFETY: the communicator is live.
             let state =
@@ -180,12 +172,10 @@ impl NetworkLibrary {
         })
     }
 
-    /// Does the work of [`Network::exchange`](crate::raw::Network::exchange).
-    ///
     /// # Safety
     ///
-    /// As for that method.
-    pub unsafe fn exchange(
+    /// As for [`Network::exchange`].
+    unsafe fn exchange(
         &self,
         network: RawNetwork,
         stream: RawStream,
@@ -208,8 +198,7 @@ impl NetworkLibrary {
         })
     }
 
-    /// Does the work of [`Network::abort_network`](crate::raw::Network::abort_network).
-    pub fn abort(&self, network: RawNetwork) -> Result<()> {
+    fn abort(&self, network: RawNetwork) -> Result<()> {
         let Some(communicator) = self.slot(network)?.write().take() else { return Ok(()) };
         let (abort, is_done) = (self.abort, Arc::new(AtomicBool::new(false)));
         let done = is_done.clone();
@@ -226,8 +215,7 @@ impl NetworkLibrary {
         Ok(())
     }
 
-    /// Does the work of [`Network::close_network`](crate::raw::Network::close_network).
-    pub fn close(&self, network: RawNetwork) -> Result<()> {
+    fn close(&self, network: RawNetwork) -> Result<()> {
         let slot = self.networks.lock().remove(&network.id);
         let Some(communicator) = slot.and_then(|slot| slot.write().take()) else { return Ok(()) };
         // SAFETY: as in `abort`. An orderly end would wait for the peers.
