@@ -169,8 +169,8 @@ impl Mock {
     }
 
     /// Lets waits run into their deadlines instead of reporting a deadlock, for tests of timeouts.
-    pub fn expire_deadlines(self) -> Self {
-        Self { expire_deadlines: true, ..self }
+    pub fn expire_deadlines(self, expire_deadlines: bool) -> Self {
+        Self { expire_deadlines, ..self }
     }
 
     /// How long, in real time, a rank may block outside the HAL before that is reported; 10 seconds by default.

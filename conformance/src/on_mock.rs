@@ -40,7 +40,7 @@ impl Target for OnMock {
             mock = mock.checks(Checks::none());
         }
         if setup.expects_timeouts {
-            mock = mock.expire_deadlines();
+            mock = mock.expire_deadlines(true);
         }
         if setup.processes {
             job(&mock.platform()?)

@@ -126,8 +126,8 @@ impl Suite {
 
     /// Leaves out the cases that are given no team, for a suite that differs from another only in its ranks.
     #[must_use]
-    pub fn teams_only(mut self) -> Self {
-        self.teams_only = true;
+    pub fn teams_only(mut self, teams_only: bool) -> Self {
+        self.teams_only = teams_only;
         self
     }
 

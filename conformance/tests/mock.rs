@@ -8,7 +8,7 @@ fn main() -> ExitCode {
     let suite = |name| Suite::new(name, OnMock::new()).jobs(2);
     symgpu_conformance::test_main([
         suite("own"),
-        suite("shared").devices([0]).teams_only(),
-        suite("processes").processes(true).teams_only(),
+        suite("shared").devices([0]).teams_only(true),
+        suite("processes").processes(true).teams_only(true),
     ])
 }

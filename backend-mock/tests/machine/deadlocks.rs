@@ -95,7 +95,7 @@ fn a_short_deadline_that_ends_the_run_is_explained() -> Result<()> {
 
 #[test]
 fn deadlines_expire_when_asked_to() {
-    for mock in [Mock::new().expire_deadlines(), Mock::new().checks(Checks::none())] {
+    for mock in [Mock::new().expire_deadlines(true), Mock::new().checks(Checks::none())] {
         let waited = mock.run_platform(|platform| {
             let stream = first_stream(platform)?;
             let flag = stream.zeros::<u64>(1)?;
@@ -111,7 +111,7 @@ fn deadlines_expire_when_asked_to() {
 
 #[test]
 fn a_kernel_reaches_its_own_deadline() -> Result<()> {
-    for (mock, seconds) in [(Mock::new(), 1u64), (Mock::new().expire_deadlines(), 200)] {
+    for (mock, seconds) in [(Mock::new(), 1u64), (Mock::new().expire_deadlines(true), 200)] {
         mock.explore_platform(2, move |platform| {
             let stream = first_stream(platform)?;
             let (flag, timed_out) = (stream.zeros::<u64>(1)?, stream.zeros::<u32>(1)?);

@@ -53,7 +53,7 @@ pub(super) fn heap_alloc(timer: &Timer<'_>, bytes: usize) -> Result<Measurement>
     let after = team.heap_usage();
     Ok(Measurement::new(
         time_us,
-        (after.reserved > before.reserved || after.used > before.used).into(),
+        (after.reserved > before.reserved || after.in_use > before.in_use).into(),
         "heap",
     ))
 }

@@ -62,8 +62,8 @@ impl DmaOptions {
 
     /// Leaves out the thread and the engines that serve kernels. The table is then no kernel's argument.
     #[must_use]
-    pub fn host_only(mut self) -> Self {
-        self.host_only = true;
+    pub fn host_only(mut self, host_only: bool) -> Self {
+        self.host_only = host_only;
         self
     }
 }

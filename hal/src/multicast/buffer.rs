@@ -124,7 +124,7 @@ impl<T: Pod> MulticastBuffer<T> {
     ) -> Result<Self> {
         // Whole words, as a reduction into a narrow element swaps the word around it.
         let words = (len * size_of::<T>()).div_ceil(4);
-        let buffer = team.alloc_in::<u32>(call, words, AllocOptions::new().zeroed(), arena)?;
+        let buffer = team.alloc_in::<u32>(call, words, AllocOptions::new().zeroed(true), arena)?;
         let handle = team.multicast(buffer.view())?.handle;
         Ok(Self { allocation: buffer.view().allocation().clone(), len, handle, mode, element: PhantomData })
     }

@@ -24,6 +24,7 @@ use crate::{Error, ErrorKind, Platform, Result, Stream};
 /// }
 /// # Ok(()) }).unwrap();
 /// ```
+#[must_use = "captured work runs only when it is replayed"]
 pub struct Graph(Held<Instance>);
 
 struct Instance {

@@ -40,8 +40,8 @@ impl AllocOptions {
 
     /// Zeroes the buffer. The call returns only when every rank's copy is zero.
     #[must_use]
-    pub fn zeroed(mut self) -> Self {
-        self.zeroed = true;
+    pub fn zeroed(mut self, zeroed: bool) -> Self {
+        self.zeroed = zeroed;
         self
     }
 
@@ -54,8 +54,8 @@ impl AllocOptions {
 
     /// Lets the ranks ask for different lengths, and gives all of them the longest.
     #[must_use]
-    pub fn max_over_ranks(mut self) -> Self {
-        self.longest = true;
+    pub fn max_over_ranks(mut self, longest: bool) -> Self {
+        self.longest = longest;
         self
     }
 }
@@ -166,7 +166,7 @@ impl Team {
     /// As [`alloc`](Self::alloc), and returns when every rank's copy is zero.
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {
-        self.alloc_with(len, AllocOptions::new().zeroed())
+        self.alloc_with(len, AllocOptions::new().zeroed(true))
     }
 
     /// As [`alloc`](Self::alloc), with options.

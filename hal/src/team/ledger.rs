@@ -14,10 +14,10 @@ pub struct HeapUsage {
     /// Bytes that the heap has from the driver.
     pub reserved: usize,
     /// Bytes in buffers that some rank still holds or uses.
-    pub used: usize,
-    /// The most that `used` has been.
-    pub peak: usize,
-    /// How many buffers `used` counts.
+    pub in_use: usize,
+    /// The most that `in_use` has been.
+    pub peak_in_use: usize,
+    /// How many buffers `in_use` counts.
     pub buffers: usize,
     /// How many segments `reserved` counts.
     pub segments: usize,
@@ -61,8 +61,8 @@ impl Ledger {
         let place = free.take(taken, align, suits)?;
         let segment = segments[segment_of(place)].clone()?.0;
         live.insert(place, Live { bytes, taken, address: segment.local() + offset_of(place), holders });
-        usage.used += taken;
-        usage.peak = usage.peak.max(usage.used);
+        usage.in_use += taken;
+        usage.peak_in_use = usage.peak_in_use.max(usage.in_use);
         usage.buffers += 1;
         Some((segment, place))
     }
@@ -87,7 +87,7 @@ impl Ledger {
         }
         let live = self.live.remove(&place)?;
         self.free.give(place, live.taken);
-        self.usage.used -= live.taken;
+        self.usage.in_use -= live.taken;
         self.usage.buffers -= 1;
         Some(live.address)
     }

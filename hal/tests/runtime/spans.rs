@@ -45,7 +45,7 @@ fn slow_paths_have_spans_and_warm_ones_have_none() -> Result<()> {
         stream.synchronize()
     };
     step()?;
-    stream.capture(|_| Ok(()))?;
+    drop(stream.capture(|_| Ok(()))?);
     let cold = std::mem::take(&mut *names.0.lock());
     for name in ["open a device", "allocate from the driver", "build a matmul plan", "build a graph"] {
         assert!(cold.contains(&name), "{name} is missing from {cold:?}");

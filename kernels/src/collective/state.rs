@@ -163,11 +163,12 @@ impl State {
             }),
         )?;
         let wants_dma = options.dma || options.algorithm == Algorithm::Dma;
-        let dma =
-            wants_dma.then(|| DmaQueues::with_options(team, DmaOptions::new().host_only())).transpose()?;
+        let dma = wants_dma
+            .then(|| DmaQueues::with_options(team, DmaOptions::new().host_only(true)))
+            .transpose()?;
         let aligned = || AllocOptions::new().align(4096);
         let mut control = team
-            .alloc_with(layout.control_bytes(), aligned().zeroed())?
+            .alloc_with(layout.control_bytes(), aligned().zeroed(true))?
             .labelled("a communicator's control words");
         let scratch =
             team.alloc_with(layout.scratch_bytes, aligned())?.labelled("a communicator's scratch memory");

@@ -111,7 +111,7 @@ pub fn uneven_exchange(
     let (input, to_each) = pack((0..ranks).map(|to| message(rank, to)).collect());
     let (expected, from_each) = pack((0..ranks).map(|from| message(from, rank)).collect());
     let mut symmetric =
-        comm.team().alloc_with::<u32>(expected.len(), AllocOptions::new().max_over_ranks())?;
+        comm.team().alloc_with::<u32>(expected.len(), AllocOptions::new().max_over_ranks(true))?;
     let mut ordinary = stream.alloc::<u32>(expected.len())?;
     let is_symmetric = (rank + key as usize).is_multiple_of(2);
     let mut output = if is_symmetric { symmetric.slice_mut(..expected.len())? } else { ordinary.view_mut() };

@@ -23,7 +23,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 fn host_table(team: &Team, channels: usize) -> Verdict<DmaQueues> {
-    table(team, DmaOptions::new().channels(channels).host_only())
+    table(team, DmaOptions::new().channels(channels).host_only(true))
 }
 
 fn the_probe_succeeds(cx: &Context) -> Verdict {

@@ -184,7 +184,7 @@ fn a_full_ring_pushes_back_and_warps_are_spread(cx: &Context, team: Team) -> Ver
 }
 
 fn a_table_for_the_host_is_no_argument(cx: &Context, team: Team) -> Verdict {
-    let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().host_only(), 8)?;
+    let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().host_only(true), 8)?;
     rig.put_pieces(8, 1, 0, 0).fails_with(ErrorKind::InvalidArgument)?.mentions(&["host_only"])
 }
 

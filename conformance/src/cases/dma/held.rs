@@ -8,7 +8,8 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 fn a_held_queue_sends_no_signal(cx: &Context, team: Team) -> Verdict {
-    let (held, reader, queues) = (cx.stream()?, cx.stream()?, table(&team, DmaOptions::new().host_only())?);
+    let (held, reader, queues) =
+        (cx.stream()?, cx.stream()?, table(&team, DmaOptions::new().host_only(true))?);
     let (inbox, signals, outbox) = (team.zeros::<u8>(300)?, team.zeros::<u64>(1)?, held.zeros::<u8>(300)?);
     let (queue, hold) = (queues.queue(neighbours(&team).0, 0)?, Hold::new(&held)?);
     queue.wait(&held.record()?)?;
@@ -24,7 +25,7 @@ fn a_held_queue_sends_no_signal(cx: &Context, team: Team) -> Verdict {
 }
 
 fn a_flush_waits_for_each_held_queue(cx: &Context, team: Team) -> Verdict {
-    let (held, queues) = (cx.stream()?, table(&team, DmaOptions::new().channels(8).host_only())?);
+    let (held, queues) = (cx.stream()?, table(&team, DmaOptions::new().channels(8).host_only(true))?);
     let (mut source, values) = (team.alloc(64)?, cx.random::<u32>(64));
     held.write(&mut source, &values)?;
     for channel in 0..8 {

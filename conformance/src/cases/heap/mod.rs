@@ -76,7 +76,7 @@ fn zeroing_is_done_on_all_ranks(cx: &Context, team: Team) -> Verdict {
 fn copies_are_aligned(cx: &Context, team: Team) -> Verdict {
     let (stream, mut kept) = (cx.stream()?, Vec::new());
     for align in [1, 512, 4096, 64 << 10, 2 * MIB, 8192] {
-        let mut buffer = team.alloc_with::<u8>(300, AllocOptions::new().align(align).zeroed())?;
+        let mut buffer = team.alloc_with::<u8>(300, AllocOptions::new().align(align).zeroed(true))?;
         team.put(&stream, &buffer, &stream.upload(&[7; 300])?, next(&team))?;
         assert!(buffer.view().address().is_multiple_of(align.max(256) as u64));
         team.realloc(&stream, &mut buffer, 301)?;
@@ -88,7 +88,8 @@ fn copies_are_aligned(cx: &Context, team: Team) -> Verdict {
 }
 
 fn the_longest_request_wins(_: &Context, team: Team) -> Verdict {
-    let buffer = team.alloc_with::<f64>([341, 0, 342][team.rank()], AllocOptions::new().max_over_ranks())?;
+    let buffer =
+        team.alloc_with::<f64>([341, 0, 342][team.rank()], AllocOptions::new().max_over_ranks(true))?;
     assert_eq!(buffer.len(), 342);
     Ok(())
 }
@@ -152,8 +153,8 @@ fn the_heap_grows_and_nothing_moves(cx: &Context, team: Team) -> Verdict {
         }
     }
     let usage = team.heap_usage();
-    assert_eq!((usage.buffers, usage.used, usage.peak), (6, 14 * MIB + 512, 14 * MIB + 512));
-    assert!(usage.segments > 1 && usage.reserved >= usage.used, "{usage:?}");
+    assert_eq!((usage.buffers, usage.in_use, usage.peak_in_use), (6, 14 * MIB + 512, 14 * MIB + 512));
+    assert!(usage.segments > 1 && usage.reserved >= usage.in_use, "{usage:?}");
     Ok(())
 }
 
@@ -275,7 +276,7 @@ fn trim_gives_memory_back(cx: &Context, team: Team) -> Verdict {
     team.host_barrier()?;
     assert!(cx.device().free_memory()? >= free + bytes as u64 / 2, "the driver has not got the memory back");
     let after = team.heap_usage();
-    assert_eq!((after.reserved, after.used, after.segments), (before.reserved, before.used, 1));
+    assert_eq!((after.reserved, after.in_use, after.segments), (before.reserved, before.in_use, 1));
     expect_same(&cx.stream()?.download(&kept)?, &[0; 100])?;
     exercise(cx, &team)
 }

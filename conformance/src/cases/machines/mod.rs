@@ -91,7 +91,7 @@ fn hosts_agree_across_machines(_: &Context, team: Team, _: &Mutex<Wire>) -> Verd
     let scope = odd.then(NoGrowth::enter);
     refused(team.alloc::<u8>(5).map(drop), ErrorKind::GrowthForbidden, "rank 4")?;
     drop(scope);
-    assert_eq!(team.alloc_with::<u8>(team.rank(), AllocOptions::new().max_over_ranks())?.len(), 4);
+    assert_eq!(team.alloc_with::<u8>(team.rank(), AllocOptions::new().max_over_ranks(true))?.len(), 4);
     team.trim()?;
     assert_eq!(team.heap_usage().reserved, 0);
     Ok(())

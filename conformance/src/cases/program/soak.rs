@@ -32,7 +32,7 @@ impl Footprint {
             .ok()
             .and_then(|text| text.split(' ').nth(1)?.parse().ok());
         let footprint = Self {
-            in_use: [device.memory_usage().in_use, device.pinned_usage().in_use, team.heap_usage().used],
+            in_use: [device.memory_usage().in_use, device.pinned_usage().in_use, team.heap_usage().in_use],
             heap: team.heap_usage().reserved,
             device: device.info().total_memory - device.free_memory()?,
             host: pages.unwrap_or(0u64) * rustix::param::page_size() as u64,
