@@ -54,7 +54,10 @@ unsafe impl Events for Rocm {
         let _current = self.enter_relaxed(event.device)?;
         // SAFETY: the handle is live.
         match unsafe { (self.api.hipEventElapsedTime)(&mut 0.0, event.id as _, event.id as _) } {
-            0 => Ok(true),
+            0 => {
+                self.retirement.note_work_done();
+                Ok(true)
+            }
             NOT_READY => {
                 self.api.forget_last_error();
                 Ok(false)

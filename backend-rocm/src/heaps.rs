@@ -147,7 +147,10 @@ unsafe impl Heaps for Rocm {
         // SAFETY: the last user gives the segment up.
         unsafe {
             match allocation {
-                Some(Allocation { is_imported: true, .. }) => self.api.hipIpcCloseMemHandle(segment.id as _),
+                Some(Allocation { is_imported: true, .. }) => {
+                    self.retirement.wait();
+                    self.api.hipIpcCloseMemHandle(segment.id as _)
+                }
                 Some(_) => self.api.hipFree(segment.id as _),
                 None => self.api.hipMemRelease(segment.id as _),
             }

@@ -21,6 +21,7 @@ mod matmul;
 mod memory;
 mod modules;
 mod network;
+mod retirement;
 mod runtime;
 mod status;
 mod streams;
@@ -39,6 +40,7 @@ use crate::api::Api;
 use crate::context::Card;
 use crate::graphs::Launches;
 use crate::heaps::Segments;
+use crate::retirement::Retirement;
 use crate::runtime::{Runtime, Version};
 
 /// The HIP runtime and its devices.
@@ -49,6 +51,7 @@ pub struct Rocm {
     hardware_queues: u32,
     segments: Mutex<Segments>,
     launches: Mutex<Launches>,
+    retirement: Retirement,
 }
 
 impl Rocm {
@@ -87,6 +90,7 @@ impl Rocm {
             hardware_queues: device::hardware_queues(),
             segments: Mutex::default(),
             launches: Mutex::default(),
+            retirement: Retirement::new(),
         })
     }
 }
