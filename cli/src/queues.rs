@@ -3,7 +3,7 @@
 const VARIABLES: [&str; 2] = ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"];
 const MOST: usize = 32;
 /// The KiB below which HIP copies in the stream's own queue. The streams of a process share the copy engines, where
-/// one rank's copy would wait behind another's.
+/// the copy that a kernel waits for can land behind one that waits for the kernel.
 const COPIES_IN_QUEUE: (&str, &str) = ("GPU_FORCE_BLIT_COPY_SIZE", "1048576");
 
 /// The variables that the user has left to the program.
@@ -26,7 +26,7 @@ impl Queues {
         // SAFETY: the caller's promise.
         self.share(processes).for_each(|(variable, count)| unsafe { std::env::set_var(variable, count) });
         let (variable, size) = COPIES_IN_QUEUE;
-        if processes == 1 && std::env::var_os(variable).is_none() {
+        if std::env::var_os(variable).is_none() {
             // SAFETY: the caller's promise.
             unsafe { std::env::set_var(variable, size) };
         }

@@ -4,15 +4,13 @@
 pub fn platform() -> symgpu::Result<symgpu::Platform> {
     // Threads that share a card each need hardware queues, and drivers read how many to make as they start.
     if symgpu::Job::from_env()?.is_none() {
-        for (variable, value) in [
-            ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
-            ("GPU_MAX_HW_QUEUES", "32"),
-            // Keeps HIP's copies in those queues too.
-            ("GPU_FORCE_BLIT_COPY_SIZE", "1048576"),
-        ] {
+        for variable in ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"] {
             // SAFETY: no other thread exists yet.
-            unsafe { std::env::set_var(variable, value) };
+            unsafe { std::env::set_var(variable, "32") };
         }
     }
+    // On ROCm, this keeps one stream's copies from waiting behind another's.
+    // SAFETY: no other thread exists yet.
+    unsafe { std::env::set_var("GPU_FORCE_BLIT_COPY_SIZE", "1048576") };
     symgpu::platform_or_mock(|why| eprintln!("{}\nUsing the mock.", why.cause()))
 }
