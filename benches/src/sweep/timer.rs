@@ -1,7 +1,6 @@
 //! How a call is timed: by the host's clock, from a common start until the slowest rank's stream is done.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use symgpu::{Result, Stream, Team};
 
@@ -68,8 +67,7 @@ impl<'a> Timer<'a> {
         self.team.host_barrier()?;
         // A graph's first replay is slower.
         graph.iter().try_for_each(|graph| self.stream.replay(graph))?;
-        let mut run =
-            || graph.as_ref().map_or_else(&mut round, |graph| in_turn(|| self.stream.replay(graph)));
+        let mut run = || graph.as_ref().map_or_else(&mut round, |graph| self.stream.replay(graph));
         let mut times = (0..self.rounds).map(|_| self.time_once(&mut run)).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         Ok(times[times.len() / 2])
@@ -81,11 +79,11 @@ impl<'a> Timer<'a> {
         self.team.host_barrier()?;
         let start = Instant::now();
         run()?;
-        let done = in_turn(|| self.stream.record())?;
+        let done = self.stream.record()?;
         // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
         self.team.host_barrier()?;
         // A long wait sleeps between its looks, which would add more to the time than these pauses do.
-        while !in_turn(|| done.is_reached())? && start.elapsed().as_secs() == 0 {
+        while !done.is_reached()? && start.elapsed().as_secs() == 0 {
             let pause = Instant::now() + start.elapsed() / 400;
             while Instant::now() < pause {
                 std::thread::yield_now();
@@ -95,15 +93,4 @@ impl<'a> Timer<'a> {
         let elapsed = start.elapsed().as_secs_f64() * 1e6;
         Ok(self.team.all_gather(elapsed)?.into_iter().fold(0.0, f64::max))
     }
-}
-
-/// Lets this process's ranks call the driver one after another. Those that meet on its lock go to sleep, and waking
-/// them takes a fifth of a short round.
-fn in_turn<R>(call: impl FnOnce() -> R) -> R {
-    static TURN: Mutex<()> = Mutex::new(());
-    // The rank whose turn it is may be blocked until this one has made its call.
-    let deadline = Instant::now() + Duration::from_micros(200);
-    let _turn = std::iter::repeat_with(|| TURN.try_lock().ok())
-        .find(|turn| turn.is_some() || Instant::now() > deadline);
-    call()
 }
