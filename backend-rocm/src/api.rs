@@ -137,9 +137,6 @@ table! {
         fn hipStreamDestroy(stream: Handle);
         fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
         fn hipMemcpyAsync(to: Pointer, from: Pointer, bytes: usize, kind: u32, stream: Handle);
-        fn hipMemsetD8Async(to: Pointer, value: u8, count: usize, stream: Handle);
-        fn hipMemsetD16Async(to: Pointer, value: u16, count: usize, stream: Handle);
-        fn hipMemsetD32Async(to: Pointer, value: u32, count: usize, stream: Handle);
 
         fn hipEventCreate(event: *mut Handle);
         fn hipEventDestroy(event: Handle);

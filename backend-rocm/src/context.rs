@@ -5,17 +5,18 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use symgpu_hal::driver::written;
-use symgpu_hal::raw::{Ordinal, RawKernel};
+use symgpu_hal::raw::Ordinal;
 use symgpu_hal::{Error, Result};
 
 use crate::Rocm;
 use crate::api::{Api, CAPTURE_RELAXED};
+use crate::own_kernels::OwnKernels;
 
 /// What is set up for a device on first use.
 #[derive(Default)]
 pub(crate) struct Card {
-    pub(crate) word_kernel: OnceLock<RawKernel>,
-    pub(crate) loading_word_kernel: Mutex<()>,
+    pub(crate) own_kernels: OnceLock<OwnKernels>,
+    pub(crate) loading_own_kernels: Mutex<()>,
 }
 
 /// Puts the thread's device and capture mode back when dropped.

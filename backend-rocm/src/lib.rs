@@ -13,6 +13,7 @@ mod compiler;
 mod context;
 mod device;
 mod events;
+mod fill;
 mod graphs;
 mod heaps;
 #[cfg(feature = "hip-sys")]
@@ -21,6 +22,7 @@ mod matmul;
 mod memory;
 mod modules;
 mod network;
+mod own_kernels;
 mod retirement;
 mod runtime;
 mod status;

@@ -47,15 +47,8 @@ unsafe impl Streams for Rocm {
     }
 
     unsafe fn fill(&self, stream: RawStream, to: Address, pattern: Pattern, count: usize) -> Result<()> {
-        let _current = self.enter(stream.device)?;
         // SAFETY: the caller keeps the range valid.
-        unsafe {
-            match pattern {
-                Pattern::U8(value) => self.api.hipMemsetD8Async(to as _, value, count, stream.id as _),
-                Pattern::U16(value) => self.api.hipMemsetD16Async(to as _, value, count, stream.id as _),
-                Pattern::U32(value) => self.api.hipMemsetD32Async(to as _, value, count, stream.id as _),
-            }
-        }
+        unsafe { self.launch_fill(stream, to, pattern, count) }
     }
 
     unsafe fn word_ops(&self, stream: RawStream, ops: &[WordOp]) -> Result<()> {

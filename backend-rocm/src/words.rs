@@ -3,12 +3,9 @@
 //! HIP's own write-value and wait-value calls do not fit: a capture does not record them, so they run at once,
 //! and they are documented only for signal memory, which no peer can map.
 
-use std::slice;
-
 use bytemuck::{Pod, Zeroable};
 use symgpu_hal::Result;
-use symgpu_hal::driver::Undo;
-use symgpu_hal::raw::{Launch, Modules, Ordinal, RawArguments, RawKernel, RawStream, Source, WordOp};
+use symgpu_hal::raw::{Launch, RawStream, WordOp};
 
 use crate::Rocm;
 
@@ -38,35 +35,10 @@ impl Batch {
 
 impl Rocm {
     pub(crate) unsafe fn launch_word_ops(&self, stream: RawStream, ops: &[WordOp]) -> Result<()> {
-        let kernel = self.word_kernel(stream.device)?;
-        let field = 0..size_of::<Batch>();
-        ops.chunks(BATCH).try_for_each(|ops| {
-            let batch = Batch::new(ops);
-            let arguments =
-                RawArguments { bytes: bytemuck::bytes_of(&batch), fields: slice::from_ref(&field) };
-            // SAFETY: the argument is the kernel's one parameter, and the caller keeps the words valid.
-            unsafe { self.launch(stream, kernel, &Launch::new(1, 1), arguments) }
+        let kernel = self.own_kernels(stream.device)?.word_ops;
+        // SAFETY: a batch is the kernel's one parameter, and the caller keeps the words valid.
+        ops.chunks(BATCH).try_for_each(|ops| unsafe {
+            self.launch_own(stream, kernel, Launch::new(1, 1), Batch::new(ops))
         })
-    }
-
-    /// The module is loaded on first use and stays.
-    fn word_kernel(&self, device: Ordinal) -> Result<RawKernel> {
-        let card = self.card(device)?;
-        if let Some(&kernel) = card.word_kernel.get() {
-            return Ok(kernel);
-        }
-        let _alone = card.loading_word_kernel.lock();
-        if let Some(&kernel) = card.word_kernel.get() {
-            return Ok(kernel);
-        }
-        let image = self.compile(device, &Source::new("words.hip", include_str!("words.hip")))?;
-        // SAFETY: the image is the compiler's, and nothing has used the module when it is unloaded.
-        unsafe {
-            let module = self.load_module(device, &image)?;
-            let loaded = Undo::new(|| self.unload_module(module));
-            let (kernel, _) = self.kernel(module, "symgpu_word_ops")?;
-            loaded.cancel();
-            Ok(*card.word_kernel.get_or_init(|| kernel))
-        }
     }
 }

@@ -37,8 +37,8 @@ fn committed_ptx(folder: &Path, source: &Source) -> Option<Vec<u8>> {
 }
 
 fn ptx_of(source: &Source) -> Result<Vec<u8>, String> {
-    if source.text == include_str!("../../../backend-rocm/src/words.hip") {
-        return Ok(include_bytes!("words.ptx").to_vec());
+    if source.text == include_str!("../../../backend-rocm/src/own_kernels.hip") {
+        return Ok(include_bytes!("own_kernels.ptx").to_vec());
     }
     let root = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..");
     let is_plain = source.options.iter().all(|option| option.contains("std="));

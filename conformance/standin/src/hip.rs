@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::slice;
 
-use symgpu_hal::raw::{Address, DeviceInfo, Launch, Pattern};
+use symgpu_hal::raw::{Address, DeviceInfo, Launch};
 
 use crate::driver::status::{self, INVALID_VALUE, NOT_SUPPORTED};
 use crate::driver::{
@@ -100,15 +100,6 @@ crate::exports! {
     fn hipMemcpyAsync(to: Address, from: Address, bytes: usize, kind: u32, stream: Handle) {
         require(kind == 4, NOT_SUPPORTED, "only hipMemcpyDefault is modelled")?;
         call.copy(stream, to, from, bytes)
-    }
-    fn hipMemsetD8Async(to: Address, value: u8, count: usize, stream: Handle) {
-        call.fill(stream, to, Pattern::U8(value), count)
-    }
-    fn hipMemsetD16Async(to: Address, value: u16, count: usize, stream: Handle) {
-        call.fill(stream, to, Pattern::U16(value), count)
-    }
-    fn hipMemsetD32Async(to: Address, value: u32, count: usize, stream: Handle) {
-        call.fill(stream, to, Pattern::U32(value), count)
     }
 
     fn hipEventCreate(out: Out<Handle>) { out.set(call.create_event(0)?) }

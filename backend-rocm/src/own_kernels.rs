@@ -1,0 +1,56 @@
+//! The kernels that stand in for calls of HIP that do not fit.
+
+use std::slice;
+
+use bytemuck::Pod;
+use symgpu_hal::Result;
+use symgpu_hal::driver::Undo;
+use symgpu_hal::raw::{Launch, Modules, Ordinal, RawArguments, RawKernel, RawStream, Source};
+
+use crate::Rocm;
+
+#[derive(Clone, Copy)]
+pub(crate) struct OwnKernels {
+    pub(crate) word_ops: RawKernel,
+    pub(crate) fill: RawKernel,
+}
+
+impl Rocm {
+    /// The module is loaded on first use and stays.
+    pub(crate) fn own_kernels(&self, device: Ordinal) -> Result<OwnKernels> {
+        let card = self.card(device)?;
+        if let Some(&kernels) = card.own_kernels.get() {
+            return Ok(kernels);
+        }
+        let _alone = card.loading_own_kernels.lock();
+        if let Some(&kernels) = card.own_kernels.get() {
+            return Ok(kernels);
+        }
+        let image = self.compile(device, &Source::new("own_kernels.hip", include_str!("own_kernels.hip")))?;
+        // SAFETY: the image is the compiler's, and nothing has used the module when it is unloaded.
+        unsafe {
+            let module = self.load_module(device, &image)?;
+            let loaded = Undo::new(|| self.unload_module(module));
+            let (word_ops, fill) =
+                (self.kernel(module, "symgpu_word_ops")?.0, self.kernel(module, "symgpu_fill")?.0);
+            loaded.cancel();
+            Ok(*card.own_kernels.get_or_init(|| OwnKernels { word_ops, fill }))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `job` is the kernel's one parameter, and what it names stays valid.
+    pub(crate) unsafe fn launch_own(
+        &self,
+        stream: RawStream,
+        kernel: RawKernel,
+        launch: Launch,
+        job: impl Pod,
+    ) -> Result<()> {
+        let field = 0..size_of_val(&job);
+        let arguments = RawArguments { bytes: bytemuck::bytes_of(&job), fields: slice::from_ref(&field) };
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream, kernel, &launch, arguments) }
+    }
+}
