@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use symgpu_hal::driver::{Compiler, CompilerSymbols, load_once};
 use symgpu_hal::raw::Source;
-use symgpu_hal::{Error, Result};
+use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::runtime::{Runtime, Version};
 
@@ -47,14 +47,25 @@ fn known_architectures(runtime: &Runtime) -> Result<Vec<String>> {
         let get_name: unsafe extern "C" fn(usize, *mut *const c_char) -> i32 =
             library.function("amd_comgr_get_isa_name")?;
         let mut count = 0;
-        get_count(&mut count);
+        require_success(get_count(&mut count))?;
         let architecture = |index| {
             let mut name = std::ptr::null();
-            (get_name(index, &mut name) == 0 && !name.is_null()).then_some(())?;
-            Some(CStr::from_ptr(name).to_str().ok()?.split_once("--")?.1.to_owned())
+            require_success(get_name(index, &mut name))?;
+            let name = (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy());
+            Ok(name.and_then(|name| Some(name.split_once("--")?.1.to_owned())))
         };
-        Ok((0..count).filter_map(architecture).collect())
+        (0..count).map(architecture).filter_map(Result::transpose).collect()
     }
+}
+
+/// The list is kept for good, so a part of it must not pass for the whole.
+fn require_success(status: i32) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    let cause =
+        format!("comgr cannot list its architectures (status {status}); check the installation of ROCm");
+    Err(Error::new(ErrorKind::Driver, cause))
 }
 
 pub(crate) fn compile(architecture: &str, source: &Source) -> Result<Vec<u8>> {
