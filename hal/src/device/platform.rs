@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::card::{Card, Device};
-use crate::lifetime::Cleanup;
-use crate::raw::{Backend, Host, Inspector, Wait};
+use crate::lifetime::{Cleanup, Turnstile};
+use crate::raw::{Backend, Host, Inspector, Ordinal, Wait};
 use crate::stream::notifier::Notifier;
 use crate::{Error, Result};
 
@@ -34,6 +34,7 @@ struct Shared {
     backend: Arc<dyn Backend>,
     inspected: bool,
     cards: Vec<Mutex<Weak<Card>>>,
+    turnstiles: Vec<Arc<Turnstile>>,
     cleanup: Cleanup,
     /// Two, so that a slow callback delays no future.
     wakers: Arc<Notifier>,
@@ -60,6 +61,7 @@ impl Platform {
             backend,
             inspected,
             cards,
+            turnstiles: (0..count).map(|_| Arc::default()).collect(),
             cleanup: Cleanup::new(count),
             wakers: Notifier::new("waker"),
             callbacks: Notifier::new("callbacks"),
@@ -185,6 +187,10 @@ impl Platform {
         if let Some(inspector) = self.inspector() {
             tell(inspector);
         }
+    }
+
+    pub(crate) fn turnstile(&self, device: Ordinal) -> Arc<Turnstile> {
+        self.0.turnstiles.get(device).cloned().unwrap_or_default()
     }
 
     pub(crate) fn cleanup(&self) -> &Cleanup {

@@ -12,6 +12,7 @@ mod held;
 mod recording;
 mod serial;
 mod timeline;
+mod turnstile;
 mod usage;
 mod uses;
 
@@ -21,6 +22,7 @@ pub use held::Held;
 pub(crate) use recording::{Recorded, Recording};
 pub use serial::Serial;
 pub(crate) use timeline::{Timeline, TimelineState};
+pub(crate) use turnstile::Turnstile;
 pub use usage::Usage;
 pub(crate) use usage::{Place, Resource};
 pub(crate) use uses::{UseLog, Uses};

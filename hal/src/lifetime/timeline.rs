@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::fate::Watchlist;
 use super::recording::Recording;
+use super::turnstile::Turnstile;
 use crate::raw::{RawEvent, RawStream};
 use crate::{Error, ErrorKind, Platform, Result};
 
@@ -36,11 +37,14 @@ pub(crate) struct Timeline {
     /// Held while work is queued, which can block on a full stream. Pollers therefore only try it.
     pub state: Mutex<TimelineState>,
     pub watchlist: Watchlist,
+    pub turnstile: Arc<Turnstile>,
 }
 
 #[derive(Default)]
 pub(crate) struct TimelineState {
     pub submitted: u64,
+    /// Until this work has passed, the stream may be full.
+    full_until: u64,
     recording: Option<Arc<Recording>>,
     /// Events that stand for a number, oldest first.
     markers: VecDeque<(u64, RawEvent)>,
@@ -76,6 +80,7 @@ impl Timeline {
             exposed: AtomicBool::new(false),
             state: Mutex::default(),
             watchlist: Watchlist::default(),
+            turnstile: platform.turnstile(raw.device),
         });
         platform.keep_room_for_streams(raw.device);
         platform.cleanup().register(&timeline);
@@ -168,6 +173,29 @@ impl Timeline {
             self.cover(state, state.submitted)?;
         }
         Ok(())
+    }
+
+    /// Runs `enqueue` for the latest work while no other thread queues on the card.
+    ///
+    /// A stream that may be full takes no turn: its call could block, and it has its hardware queue already.
+    #[inline]
+    pub(super) fn in_turn<R>(
+        &self,
+        state: &mut TimelineState,
+        enqueue: impl FnOnce(&mut TimelineState) -> R,
+    ) -> R {
+        if state.submitted.is_multiple_of(MARK_EVERY) {
+            let marked = state.submitted - MARK_EVERY;
+            if matches!(self.poll(state, marked), Ok(false)) {
+                state.full_until = state.full_until.max(marked);
+            }
+        }
+        let turn = self.is_known_done(state.full_until).then(|| self.turnstile.enter());
+        let result = enqueue(state);
+        if turn.is_some_and(|turn| turn.was_overtaken()) {
+            state.full_until = state.submitted;
+        }
+        result
     }
 
     /// Holds `follower` until `number` has passed.

@@ -218,12 +218,14 @@ impl Timeline {
         if usage.waits {
             self.note_waiting(number);
         }
-        let result = enqueue(&mut state);
-        if pinned || number.is_multiple_of(MARK_EVERY) || self.exposed.load(Ordering::Relaxed) {
-            // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
-            let _ = self.mark(&mut state);
-        }
-        result
+        self.in_turn(&mut state, |state| {
+            let result = enqueue(state);
+            if pinned || number.is_multiple_of(MARK_EVERY) || self.exposed.load(Ordering::Relaxed) {
+                // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
+                let _ = self.mark(state);
+            }
+            result
+        })
     }
 }
 

@@ -72,9 +72,12 @@ impl Stream {
     fn end_capture(&self, recording: &Recording) -> Result<Graph> {
         let _span = tracing::debug_span!("build a graph").entered();
         let platform = self.platform();
-        // SAFETY: `self` keeps the stream.
-        let (raw, recorded) =
-            recording.finish(|| unsafe { platform.backend().end_capture(self.timeline().raw) });
+        let (raw, recorded) = recording.finish(|| {
+            // The backend may queue the graph's upload.
+            let _turn = self.timeline().turnstile.enter();
+            // SAFETY: `self` keeps the stream.
+            unsafe { platform.backend().end_capture(self.timeline().raw) }
+        });
         Ok(Graph(Held::new(
             platform,
             Instance { platform: platform.clone(), raw: Mutex::new(raw?), recorded },

@@ -10,3 +10,4 @@ mod spans;
 mod teardown;
 mod transfers;
 mod tuning;
+mod turns;

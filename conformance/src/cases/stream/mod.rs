@@ -2,6 +2,9 @@
 
 mod words;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use super::kernel::probes::Step;
 use crate::author::*;
 
@@ -14,6 +17,8 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(2, no_kernel_overtakes_a_hold),
         on_device!(3, work_starts_with_no_further_call),
         on_device!(4, a_held_stream_holds_up_no_other),
+        on_device!(4, streams_that_start_together_hold_up_no_other),
+        on_device!(4, a_full_stream_holds_up_no_other),
         on_device!(4, priorities_order_nothing),
         on_device!(5, synchronize_waits_for_all_work),
         on_device!(5, a_wait_times_out_and_can_be_repeated).expects_timeouts(),
@@ -120,6 +125,54 @@ fn a_held_stream_holds_up_no_other(cx: &Context) -> Verdict {
     let _holds = streams[2..].iter().map(Hold::new).collect::<Result<Vec<_>>>()?;
     overtakes(cx, &streams[0], &streams[1])?;
     overtakes(cx, &streams[1], &streams[0])
+}
+
+/// A driver may choose a stream's hardware queue when it gets work, and two threads' choices can collide.
+fn streams_that_start_together_hold_up_no_other(cx: &Context) -> Verdict {
+    let count = cx.device().info().hardware_queues.min(6) as usize;
+    for _ in 0..cx.scale(1, 100) {
+        let ready = Arc::new(AtomicUsize::new(0));
+        let start = |_| {
+            let (stream, mut buffer, ready) = (cx.stream()?, cx.device().alloc::<u32>(64)?, ready.clone());
+            Task::spawn(cx.platform(), move || {
+                ready.fetch_add(1, Ordering::Relaxed);
+                let all_ready = || Ok((ready.load(Ordering::Relaxed) == count).then_some(()));
+                stream.platform().wait_for(&"the other threads", PATIENCE, all_ready)?;
+                stream.fill(&mut buffer, 1)?;
+                let hold = Hold::new(&stream)?;
+                stream.fill(&mut buffer, 2)?;
+                Ok((hold, Marker::new(&stream)?))
+            })
+        };
+        let tasks = (0..count).map(start).collect::<Verdict<Vec<_>>>()?;
+        for (hold, end) in tasks.into_iter().map(Task::join).collect::<Verdict<Vec<_>>>()? {
+            hold.release();
+            end.wait()?;
+        }
+    }
+    Ok(())
+}
+
+/// Past a driver's limit, the call that queues on a held stream blocks.
+fn a_full_stream_holds_up_no_other(cx: &Context) -> Verdict {
+    if cx.device().info().hardware_queues < 2 {
+        return skip("the device has one hardware queue");
+    }
+    let (full, free, values) = (cx.stream()?, cx.stream()?, cx.random::<u32>(100));
+    let (mut filled, mut buffer) = (free.zeros::<u32>(1)?, free.upload(&values)?);
+    free.synchronize()?;
+    let (hold, count) = (Hold::new(&full)?, cx.scale(600, 5000));
+    let filler = Task::spawn(cx.platform(), move || {
+        (1..=count).try_for_each(|value| full.fill(&mut filled, value))?;
+        expect_same(&full.download(&filled)?, &[count])
+    })?;
+    for &value in &values[..5] {
+        cx.pause();
+        free.fill(&mut buffer, value)?;
+        expect_same(&free.download(&buffer)?, &[value; 100])?;
+    }
+    hold.release();
+    filler.join()
 }
 
 fn priorities_order_nothing(cx: &Context) -> Verdict {
