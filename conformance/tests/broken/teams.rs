@@ -57,18 +57,23 @@ flaws! {
     }
 
     DmaSignalsBeforeItsData caught by "dma.4" {
-        unsafe fn submit_dma(&self, engine: RawStream, descriptor: Descriptor) -> Result<()> {
-            let signals = matches!(descriptor, Descriptor::Signal { .. });
-            self.inner().submit_dma(if signals { beside(self.inner(), engine)? } else { engine }, descriptor)
+        unsafe fn submit_dma(&self, engine: RawStream, descriptors: &[Descriptor]) -> Result<()> {
+            descriptors.iter().try_for_each(|&descriptor| {
+                let signals = matches!(descriptor, Descriptor::Signal { .. });
+                self.inner().submit_dma(if signals { beside(self.inner(), engine)? } else { engine }, &[descriptor])
+            })
         }
     }
 
     DmaDropsATail caught by "dma.2" {
-        unsafe fn submit_dma(&self, engine: RawStream, mut descriptor: Descriptor) -> Result<()> {
-            if let Descriptor::Copy { bytes, .. } = &mut descriptor {
-                *bytes = (*bytes & !3).max(1);
+        unsafe fn submit_dma(&self, engine: RawStream, descriptors: &[Descriptor]) -> Result<()> {
+            let mut descriptors = descriptors.to_vec();
+            for descriptor in &mut descriptors {
+                if let Descriptor::Copy { bytes, .. } = descriptor {
+                    *bytes = (*bytes & !3).max(1);
+                }
             }
-            self.inner().submit_dma(engine, descriptor)
+            self.inner().submit_dma(engine, &descriptors)
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use smallvec::SmallVec;
+
 use crate::lifetime::Usage;
 use crate::raw::{Address, Descriptor, Direction};
 use crate::{Result, Stream, StreamOptions, Team};
@@ -47,10 +49,18 @@ impl Engines {
         &self.streams[queue % self.streams.len()]
     }
 
+    /// Queues `transfer`, and then sets the word of `finished`.
+    ///
     /// # Safety
     ///
-    /// `usage` keeps the transfer's memory, and its two ranges do not overlap.
-    pub unsafe fn submit(&self, queue: usize, usage: &Usage<'_>, transfer: Transfer) -> Result<()> {
+    /// `usage` keeps that word and the transfer's memory, whose two ranges do not overlap.
+    pub unsafe fn submit(
+        &self,
+        queue: usize,
+        usage: &Usage<'_>,
+        transfer: Transfer,
+        finished: Option<(Address, u64)>,
+    ) -> Result<()> {
         let Transfer { to, from, bytes, direction, signal } = transfer;
         let copies = (0..bytes).step_by(self.max_descriptor_bytes).map(|offset| Descriptor::Copy {
             to: to + offset as u64,
@@ -58,13 +68,14 @@ impl Engines {
             bytes: self.max_descriptor_bytes.min(bytes - offset),
             direction,
         });
-        let mut descriptors = copies.chain(signal.map(|(at, value)| Descriptor::Signal { at, value }));
+        let signals =
+            [signal, finished].into_iter().flatten().map(|(at, value)| Descriptor::Signal { at, value });
+        let descriptors: SmallVec<[_; 4]> = copies.chain(signals).collect();
         let timeline = self.of(queue).timeline();
         timeline.submit(usage, |state| {
             self.last[queue].store(state.submitted, Ordering::Release);
             // SAFETY: the caller's promise, and `self` keeps the engine.
-            descriptors
-                .try_for_each(|next| unsafe { timeline.platform.backend().submit_dma(timeline.raw, next) })
+            unsafe { timeline.platform.backend().submit_dma(timeline.raw, &descriptors) }
         })
     }
 

@@ -3,6 +3,7 @@
 mod engines;
 mod proxy;
 mod queue;
+mod server;
 mod table;
 
 pub use queue::DmaQueue;

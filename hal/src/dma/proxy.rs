@@ -1,15 +1,16 @@
-//! The host thread that drains kernels' requests from a ring into the engines.
+//! Draining kernels' requests from a ring into the engines.
 //!
 //! `symgpu/dma.cuh` holds the other end, and explains the layout.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::engines::{Engines, Transfer};
+use super::server::{SharedPump, serve};
 use crate::extend::{Held, HostWords, Usage};
-use crate::raw::{Address, Direction, Role, Wait};
+use crate::raw::{Address, Direction};
 use crate::team::Anchor;
 use crate::{AsView, Buffer, Error, Result, Team};
 
@@ -20,20 +21,17 @@ const REQUESTED: usize = 32;
 
 /// A steady stream of requests is cut into batches of this many, so that flushes and a full ring move on.
 const BATCH: usize = 32;
-/// After a request the thread polls for `SPIN`. Then it sleeps for ever longer, up to `NAP`.
-const SPIN: Duration = Duration::from_millis(1);
-const NAP: Duration = Duration::from_micros(1800);
 
-/// The proxy, as the table and its kernels keep it. Dropping it submits what is left and ends the thread.
+/// The proxy, as the table and its kernels keep it. Dropping it submits what is left.
 pub(super) struct Proxy {
     pub engines: Arc<Engines>,
     pub ring: Address,
     pub state: Address,
     pub slots: usize,
-    pump: Arc<Mutex<Option<Pump>>>,
+    pump: SharedPump,
 }
 
-struct Pump {
+pub(super) struct Pump {
     engines: Arc<Engines>,
     memory: Held<Memory>,
     slots: usize,
@@ -73,15 +71,7 @@ impl Proxy {
         let pump = Pump { engines: engines.clone(), memory, slots, channels, queues, taken: 0 };
         let pump = Arc::new(Mutex::new(Some(pump)));
         let proxy = Self { engines, ring: addresses.0, state: addresses.1, slots, pump: pump.clone() };
-        let serve = move || {
-            let idle = Wait::idle(&"a kernel's DMA request", NAP).spinning(SPIN);
-            while pump.lock().as_mut().map(Pump::run_batch).is_some() {
-                platform
-                    .host()
-                    .wait(idle, &mut || pump.lock().as_ref().is_none_or(|pump| pump.peek().is_some()));
-            }
-        };
-        team.platform().host().spawn(Role::Service("DMA proxy"), Box::new(serve))?;
+        serve(team.device(), pump)?;
         Ok(proxy)
     }
 
@@ -103,9 +93,13 @@ impl Drop for Proxy {
 }
 
 impl Pump {
-    /// The next request, once all its words have arrived.
-    fn peek(&self) -> Option<Request> {
-        let position = self.taken as usize;
+    pub fn has_request(&self) -> bool {
+        self.peek(self.taken).is_some()
+    }
+
+    /// The request of this number, once all its words have arrived.
+    fn peek(&self, number: u64) -> Option<Request> {
+        let position = number as usize;
         let start = SLOT_WORDS * (1 + position % self.slots);
         let lap = if position & self.slots == 0 { 1 } else { 2 };
         let word = |index| {
@@ -119,17 +113,17 @@ impl Pump {
 
     fn run_lap(&mut self) {
         let end = self.taken + self.slots as u64;
-        while self.taken < end && self.peek().is_some() {
+        while self.taken < end && self.has_request() {
             self.run_batch();
         }
     }
 
     /// A request that cannot be carried out fails the team, which ends the kernels' waits.
-    fn run_batch(&mut self) {
-        if self.peek().is_none() {
+    pub fn run_batch(&mut self) {
+        if !self.has_request() {
             return;
         }
-        // Requests reach the engines from this thread and from any that flushes.
+        // Requests reach the engines from the server's thread and from any that flushes.
         let (platform, key) = (self.engines.of(0).platform().clone(), Arc::as_ptr(&self.engines).addr());
         platform.inspect(|inspector| inspector.acquire(key));
         if let Err(error) = self.submit_batch() {
@@ -141,29 +135,21 @@ impl Pump {
 
     fn submit_batch(&mut self) -> Result<()> {
         let engines = self.engines.streams().len();
-        let mut finished = [0; REQUESTED - FINISHED];
-        for _ in 0..BATCH {
-            let Some(request) = self.peek() else { break };
+        let batch: SmallVec<[_; 4]> =
+            (self.taken..).take(BATCH).map_while(|number| self.peek(number)).collect();
+        for (index, request) in batch.iter().enumerate() {
             self.taken += 1;
-            self.submit(request.queue, self.translate(&request)?)?;
-            finished[request.queue % engines] = self.taken;
+            let (transfer, engine) = (self.translate(request)?, request.queue % engines);
+            let is_last = batch[index + 1..].iter().all(|later| later.queue % engines != engine);
+            let word = self.memory.state.view().address() + 8 * (FINISHED + engine) as u64;
+            let finished = is_last.then_some((word, self.taken));
+            // SAFETY: `memory` keeps the word, and the heap in which the destination was found. Whoever launched
+            // the kernel answers for the source.
+            unsafe {
+                self.engines.submit(request.queue, Usage::new().keep(&self.memory), transfer, finished)
+            }?;
         }
-        let words = self.memory.state.view().address() + 8 * FINISHED as u64;
-        let mut used = finished.into_iter().enumerate().filter(|&(_, count)| count > 0);
-        used.try_for_each(|(engine, count)| {
-            let stream = &self.engines.streams()[engine];
-            let done = crate::raw::Descriptor::Signal { at: words + 8 * engine as u64, value: count };
-            // SAFETY: the word is in `state`, which the usage keeps.
-            stream.enqueue(Usage::new().keep(&self.memory), |backend, raw| unsafe {
-                backend.submit_dma(raw, done)
-            })
-        })
-    }
-
-    fn submit(&self, queue: usize, transfer: Transfer) -> Result<()> {
-        // SAFETY: the destination was found in the heap, which `memory` keeps mapped. Whoever launched the
-        // kernel answers for the source.
-        unsafe { self.engines.submit(queue, Usage::new().keep(&self.memory), transfer) }
+        Ok(())
     }
 
     fn translate(&self, &Request { queue, to, from, bytes, signal, value }: &Request) -> Result<Transfer> {

@@ -125,7 +125,12 @@ impl DmaQueue<'_> {
         let direction = direction(to_view.as_bytes(), from_view.as_bytes());
         // SAFETY: the ranges are apart, and a symmetric view keeps every rank's copy mapped.
         unsafe {
-            self.table.0.engines.submit(self.index, &usage, Transfer { to, from, bytes, direction, signal })
+            self.table.0.engines.submit(
+                self.index,
+                &usage,
+                Transfer { to, from, bytes, direction, signal },
+                None,
+            )
         }
     }
 }

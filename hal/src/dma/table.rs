@@ -60,7 +60,7 @@ impl DmaOptions {
         self
     }
 
-    /// Leaves out the thread and the engines that serve kernels. The table is then no kernel's argument.
+    /// Leaves out the proxy and the engines that serve kernels. The table is then no kernel's argument.
     #[must_use]
     pub fn host_only(mut self, host_only: bool) -> Self {
         self.host_only = host_only;
@@ -126,7 +126,7 @@ impl DmaQueues {
             word.add_to(&mut usage);
             let signal = Descriptor::Signal { at: word.address(0), value: 1 };
             // SAFETY: the usage keeps the word.
-            engine.enqueue(&usage, |backend, raw| unsafe { backend.submit_dma(raw, signal) })?;
+            engine.enqueue(&usage, |backend, raw| unsafe { backend.submit_dma(raw, &[signal]) })?;
             engine.synchronize()?;
             match word.load(0) {
                 1 => Ok(()),

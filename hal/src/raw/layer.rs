@@ -167,7 +167,7 @@ layer! {
     @unsafe DmaQueues {
         fn max_descriptor_bytes(device: Ordinal) -> usize;
         fn create_dma_engine(device: Ordinal) -> Result<RawStream>;
-        unsafe fn submit_dma(engine: RawStream, descriptor: Descriptor) -> Result<()>;
+        unsafe fn submit_dma(engine: RawStream, descriptors: &[Descriptor]) -> Result<()>;
     }
     Matmul {
         fn matmul_library(device: Ordinal) -> Result<String>;
