@@ -11,7 +11,7 @@ pub(crate) const DRIVER: i32 = 12_030;
 /// The first version of PTX that knows the target.
 const PTX_VERSION: (u32, u32) = (7, 8);
 
-/// For older targets, the device header leaves each `griddepcontrol` behind this.
+/// For older targets, kernels leave `griddepcontrol` and other newer instructions behind this.
 const DORMANT: &str = "// from sm_90 on: ";
 
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, switched on.

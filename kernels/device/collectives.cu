@@ -32,6 +32,8 @@ SYMGPU_KERNEL void meet(const Call call) {
 }
 
 SYMGPU_KERNEL void __launch_bounds__(BULK_THREADS, 3) transfer(const Transfers job) {
+  // It reads only what no kernel writes, so it need not wait.
+  Endpoint endpoint(job);
   await_previous_kernel();
-  Endpoint(job).run();
+  endpoint.run();
 }

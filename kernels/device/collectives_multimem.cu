@@ -7,7 +7,7 @@ using namespace symgpu;
 template <class T>
 struct MultimemTiles {
   static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
-    for_each_tile(job.tickets, u32((job.bytes + COPY_TILE - 1) / COPY_TILE), [&](u32 tile) {
+    for_each_tile(job.tickets, gridDim.x, u32((job.bytes + COPY_TILE - 1) / COPY_TILE), [&](u32 tile) {
       u64 first = u64(tile) * (COPY_TILE / sizeof(Pack<T>)) + threadIdx.x, end = job.bytes / sizeof(Pack<T>);
       const Pack<T>* from = reinterpret_cast<const Pack<T>*>(sources[0]) + first;
       Pack<T>* to = reinterpret_cast<Pack<T>*>(targets[0]) + first;

@@ -47,25 +47,6 @@ SYMGPU_FN void warm_cache(const Bulk& job, u32 first_thread) {
   }
 }
 
-// Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,
-// which costs the memory its open rows, and the slowest block then finishes alone.
-template <class Work>
-SYMGPU_FN void for_each_tile(u32* tickets, u32 tiles, Work work) {
-  __shared__ u32 drawn[2];
-  bool draws = tiles > gridDim.x;
-#pragma unroll 1
-  for (u32 tile = blockIdx.x, turn = 0; tile < tiles; turn ^= 1) {
-    // One ticket is drawn for each tile, so the last wraps the word back to zero.
-    u32 ticket = 0;
-    if (draws && threadIdx.x == 0) ticket = atomicInc(tickets, tiles - 1);
-    work(tile);
-    if (!draws) return;
-    if (threadIdx.x == 0) drawn[turn] = gridDim.x + ticket;
-    __syncthreads();
-    tile = drawn[turn];
-  }
-}
-
 constexpr u32 REDUCE_TILE = BULK_THREADS * sizeof(Quad);
 
 // Reduces the chunk at `offset` of all sources, which are aligned, and stores it in all targets.
@@ -106,7 +87,7 @@ SYMGPU_FN void reduce_chunk(const Bulk& job, u8* const* sources, u8* const* targ
 template <class Reducer>
 struct ReduceTiles {
   static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
-    for_each_tile(job.tickets, u32((job.bytes + REDUCE_TILE - 1) / REDUCE_TILE), [&](u32 tile) {
+    for_each_tile(job.tickets, gridDim.x, u32((job.bytes + REDUCE_TILE - 1) / REDUCE_TILE), [&](u32 tile) {
       u64 offset = u64(tile) * REDUCE_TILE + threadIdx.x * sizeof(Quad);
       if (offset < job.bytes) reduce_chunk<Reducer>(job, sources, targets, offset);
     });
@@ -117,7 +98,7 @@ struct ReduceTiles {
 struct CopyTiles {
   static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
     u32 pieces = job.sources.count;
-    for_each_tile(job.tickets, u32((job.bytes + COPY_TILE - 1) / COPY_TILE) * pieces, [&](u32 tile) {
+    for_each_tile(job.tickets, gridDim.x, u32((job.bytes + COPY_TILE - 1) / COPY_TILE) * pieces, [&](u32 tile) {
       // Ranks start at different peers, so that they do not all crowd one link.
       u32 piece = (tile + job.call.team.rank) % pieces;
       u64 offset = u64(tile / pieces) * COPY_TILE;

@@ -117,4 +117,23 @@ SYMGPU_FN void copy_tile(const u8* from, Targets to, u32 count, u32 bytes) {
   copy_units<u8>(from, to, count, words_end, bytes);
 }
 
+// Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,
+// which costs the memory its open rows, and the slowest block then finishes alone.
+template <class Work>
+SYMGPU_FN void for_each_tile(u32* tickets, u32 blocks, u32 tiles, Work work) {
+  __shared__ u32 drawn[2];
+  bool draws = tiles > blocks;
+#pragma unroll 1
+  for (u32 tile = blockIdx.x, turn = 0; tile < tiles; turn ^= 1) {
+    // One ticket is drawn for each tile, so the last wraps the word back to zero.
+    u32 ticket = 0;
+    if (draws && threadIdx.x == 0) ticket = atomicInc(tickets, tiles - 1);
+    work(tile);
+    if (!draws) return;
+    if (threadIdx.x == 0) drawn[turn] = blocks + ticket;
+    __syncthreads();
+    tile = drawn[turn];
+  }
+}
+
 }  // namespace symgpu

@@ -33,7 +33,9 @@ struct Line {
   // The peer writes the rest: how many messages it has taken, and its two latest.
   u64 acknowledged;
   u64 headers[2];
-  u64 unused[11];
+  // For the lanes of a sender. It is zero between launches.
+  u32 tickets;
+  u32 unused[21];
   Packet packets[2][EAGER_PACKETS];
 
   SYMGPU_FN Lane& lane() { return reinterpret_cast<Lane*>(this + 1)[blockIdx.x]; }
@@ -95,6 +97,7 @@ class Endpoint {
       free = !deadline.expired(team, transfer.peer);
     }
     if (!sync_block_all(free)) return false;
+    if (transfer.lanes == 0) admit_next_kernel();
 #pragma unroll 1
     while (offset < eager_bytes()) {
       store_packet(there.packets[message & 1] + offset / sizeof(Pair), Packet::of(data, u32(message)));
@@ -125,6 +128,7 @@ class Endpoint {
     }
     expire_old_packets(mailbox, EAGER_PACKETS, u32(message));
     if (!sync_block_all(arrived)) return false;
+    if (transfer.lanes == 0) admit_next_kernel();
     if (threadIdx.x == 0) {
       store_relaxed(&there.acknowledged, message);
       here.received = message;
@@ -132,10 +136,14 @@ class Endpoint {
     return true;
   }
 
-  // The lanes take the message's tiles in turn.
+  // Through scratch memory, the lanes take the message's tiles in turn.
   SYMGPU_FN u64 lane_stride() const { return u64(transfer.lanes) * COPY_TILE; }
 
   SYMGPU_FN u32 tile_bytes(u64 offset) const { return u32(lesser(transfer.bytes - offset, COPY_TILE)); }
+
+  SYMGPU_FN void send_tile(u8* to, u64 offset) const {
+    copy_tile(transfer.buffer + offset, [=](u32) { return to; }, 1, tile_bytes(offset));
+  }
 
   SYMGPU_FN void send_lane() {
     Lane& lane = here.lane();
@@ -145,13 +153,18 @@ class Endpoint {
       bool invited = threadIdx.x != 0 || (wait(team, &lane.posted, Compare::Equal, ++served, transfer.peer) &&
                                           agree(team, transfer.signature, lane.signature, transfer.peer));
       if (!sync_block_all(invited)) return;
-      // An invitation for no number of tiles is for all, each at its own offset.
       u8* address = reinterpret_cast<u8*>(lane.address);
       u64 tiles = lane.tiles;
+      // An invitation for no number of tiles is for all, each at its own offset.
+      if (tiles == 0) {
+        for_each_tile(&here.tickets, transfer.lanes, u32((transfer.bytes + COPY_TILE - 1) / COPY_TILE), [&](u32 tile) {
+          send_tile(address + u64(tile) * COPY_TILE, u64(tile) * COPY_TILE);
+        });
+        offset = transfer.bytes;
+      }
 #pragma unroll 1
-      for (u64 tile = 0; offset < transfer.bytes && (tiles == 0 || tile < tiles); tile++, offset += lane_stride()) {
-        u8* to = address + (tiles == 0 ? offset : tile * COPY_TILE);
-        copy_tile(transfer.buffer + offset, [=](u32) { return to; }, 1, tile_bytes(offset));
+      for (u64 tile = 0; offset < transfer.bytes && tile < tiles; tile++, offset += lane_stride()) {
+        send_tile(address + tile * COPY_TILE, offset);
       }
       __syncthreads();
       if (threadIdx.x == 0) {
