@@ -42,6 +42,9 @@ pub struct Args {
     /// Capture each round in a graph
     #[arg(long)]
     graph: bool,
+    /// Replay the graphs of all ranks from one thread
+    #[arg(long, requires = "graph", conflicts_with = "processes")]
+    one_thread: bool,
     /// Force a collective's algorithm
     #[arg(long, value_name = "A", default_value = "auto")]
     algorithm: Algorithm,
@@ -142,6 +145,7 @@ impl Args {
         sweep.iterations = self.iters;
         sweep.warmups = self.warmup_iters;
         sweep.graph = self.graph;
+        sweep.one_thread = self.one_thread;
         sweep.algorithm = self.algorithm;
         sweep.ordinary = self.ordinary;
         Ok(sweep)
@@ -154,7 +158,11 @@ fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
         Report { device: team.device().info().name.clone(), placement: placement(team), rows: Vec::new() };
     // A closed output must not stop one rank alone.
     let print = |line: String| drop((team.rank() == 0).then(|| writeln!(io::stdout(), "{line}")));
-    let manner = if sweep.graph { "in a graph" } else { "eager" };
+    let manner = match (sweep.graph, sweep.one_thread) {
+        (true, true) => "in graphs that one thread replays",
+        (true, false) => "in a graph",
+        (false, _) => "eager",
+    };
     print(format!("# {}, {manner}. {}: {}", sweep.op, report.device, report.placement));
     print(format!(
         "#{:>11} {:>12} {:>5} {:>7} {:>11} {:>10} {:>8} {:>8} {:>8} {:>7}",
@@ -174,7 +182,7 @@ fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
             "{bytes:>12} {count:>12} {dtype:>5} {reduce:>7} {algorithm:>11} {time_us:>10.2} {rate:>8.2} {bus:>8.2} \
              {memory:>8.1} {wrong:>7}"
         ));
-        row.idle_cpu.iter().for_each(|share| print(format!("# idle: {:.2}% of a core for each table", share * 100.0)));
+        row.idle_cpu.iter().for_each(|share| print(format!("# idle: {:.2}% of a core for each proxy thread", share * 100.0)));
         report.rows.push(row);
     })?;
     Ok(report)

@@ -67,6 +67,7 @@ fn bench_takes_the_flags_of_nccl_tests() {
     assert_eq!((&rows[0]["dtype"], &rows[0]["algorithm"]), (&"f16".into(), &"two-shot".into()));
     bench("all-reduce --ranks 2 --processes -b 0 -e 8 -f 8 -d int8 -o prod --ordinary");
     bench("all-reduce --ranks 3 -b 1K -e 1K -d bf16 --algorithm multicast");
+    bench("all-to-all --ranks 3 -b 96 -e 192 --graph --one-thread");
     assert_eq!(bench("all-gather --ranks 2 -b 1K -e 1K --algorithm dma")[0]["algorithm"], "dma");
 }
 
@@ -96,6 +97,8 @@ fn a_wrong_call_exits_with_2_and_a_failed_run_with_1_and_neither_touches_a_file(
         ("all-reduce --devices 0-3", 2, "such as 0,2"),
         ("copy --plot sweep.svg --beside kept.json", 2, "line 1"),
         ("heap-alloc --graph", 2, "--graph"),
+        ("all-reduce --one-thread", 2, "--graph"),
+        ("all-reduce --graph --one-thread --processes", 2, "--processes"),
         ("all-reduce --plot no/such/folder.svg", 2, "cannot write"),
         ("all-reduce --backend rocm", 1, "/absent.so"),
         ("all-reduce --ranks 2 -b 100T", 1, "bytes"),

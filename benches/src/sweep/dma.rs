@@ -1,5 +1,6 @@
 //! Timing and checking a kernel's puts through DMA queues.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -56,22 +57,25 @@ pub(super) fn busy(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
     relay.check(round / f64::from(timer.iterations) / timer.team.size() as f64)
 }
 
-/// The time is that of the slowest of three laps, launch included, over its puts: each wakes a sleeping proxy.
+/// The time is that of the slowest lap, launch included, over the proxy threads that it wakes.
 pub(super) fn after_idling(timer: &Timer<'_>, bytes: usize) -> Result<Measurement> {
-    let team = timer.team;
+    let (team, laps) = (timer.team, timer.sweep.iterations.unwrap_or(3).max(1));
     // The driver's threads and the ranks' own sleeping are not the table's cost.
-    let without_table = idle_for_a_second(timer)?;
+    let without_table = (0..laps.div_ceil(3)).map(|_| idle_for_a_second(timer)).sum::<Result<f64>>()?
+        / f64::from(laps.div_ceil(3));
     let relay = Relay::new(timer, bytes)?;
     relay.launch(1)?;
     let (mut slowest, mut with_table) = (0.0, 0.0);
-    for _ in 0..3 {
-        with_table += idle_for_a_second(timer)? / 3.0;
+    for _ in 0..laps {
+        with_table += idle_for_a_second(timer)? / f64::from(laps);
         slowest = timer.time_once(|| relay.launch(1))?.max(slowest);
     }
-    let tables = if team.is_one_process() { team.size() } else { 1 };
-    let share =
-        team.all_gather((with_table - without_table) / tables as f64)?.into_iter().fold(0.0, f64::max);
-    Ok(Measurement { idle_cpu: Some(share), ..relay.check(slowest / team.size() as f64)? })
+    // The tables of a card share a thread within each process.
+    let cards = team.all_gather(team.device().ordinal() as u64)?.into_iter().collect::<BTreeSet<_>>().len();
+    let (proxies_here, proxies) = if team.is_one_process() { (cards, cards) } else { (1, team.size()) };
+    let share = (with_table - without_table) / proxies_here as f64;
+    let share = team.all_gather(share)?.into_iter().fold(0.0, f64::max);
+    Ok(Measurement { idle_cpu: Some(share), ..relay.check(slowest / proxies as f64)? })
 }
 
 /// The share of a core that the process uses meanwhile.

@@ -3,6 +3,7 @@
 mod collective;
 mod data;
 mod dma;
+mod hand_over;
 mod one_sided;
 mod op;
 mod timer;
@@ -31,6 +32,8 @@ pub struct Sweep {
     pub warmups: u32,
     /// Whether a round is one replay of a graph.
     pub graph: bool,
+    /// Whether one thread replays the graphs of all ranks, where they are threads.
+    pub one_thread: bool,
     /// The algorithm of a collective.
     pub algorithm: Algorithm,
     /// Whether a collective gets ordinary buffers instead of symmetric ones.
@@ -55,7 +58,7 @@ pub struct Row {
     pub time_us: f64,
     /// Wrong elements, on all ranks together.
     pub wrong: u64,
-    /// For `dma-wake`: the share of a core that an idle table adds to its process.
+    /// For `dma-wake`: the share of a core that an idle proxy thread takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_cpu: Option<f64>,
 }
@@ -85,6 +88,7 @@ impl Sweep {
             iterations: None,
             warmups: 5,
             graph: false,
+            one_thread: false,
             algorithm: Algorithm::Auto,
             ordinary: false,
         }

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use symgpu::{Result, Stream, Team};
+use symgpu::{Event, Graph, Result, Stream, Team};
 
 use super::Sweep;
+use super::hand_over::to_first_rank;
 
 pub(super) struct Timer<'a> {
     pub sweep: &'a Sweep,
@@ -67,29 +68,53 @@ impl<'a> Timer<'a> {
         self.team.host_barrier()?;
         // A graph's first replay is slower.
         graph.iter().try_for_each(|graph| self.stream.replay(graph))?;
-        let mut run = || graph.as_ref().map_or_else(&mut round, |graph| self.stream.replay(graph));
-        let mut times = (0..self.rounds).map(|_| self.time_once(&mut run)).collect::<Result<Vec<_>>>()?;
+        let mut replays = graph.map(|graph| vec![(self.stream.clone(), graph)]);
+        if self.sweep.one_thread {
+            replays = replays.map(|own| to_first_rank(self.team, own)).transpose()?;
+        }
+        let mut time = || match &replays {
+            Some(replays) => self.time_replays(replays),
+            None => self.time_once(&mut round),
+        };
+        let mut times = (0..self.rounds).map(|_| time()).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         Ok(times[times.len() / 2])
     }
 
     /// Microseconds for one `run`.
     pub fn time_once(&self, run: impl FnOnce() -> Result<()>) -> Result<f64> {
+        self.time_until_events(|| {
+            run()?;
+            Ok(vec![self.stream.record()?])
+        })
+    }
+
+    fn time_replays(&self, replays: &[(Stream, Graph)]) -> Result<f64> {
+        self.time_until_events(|| {
+            replays.iter().try_for_each(|(stream, graph)| stream.replay(graph))?;
+            replays.iter().map(|(stream, _)| stream.record()).collect()
+        })
+    }
+
+    fn time_until_events(&self, queue: impl FnOnce() -> Result<Vec<Event>>) -> Result<f64> {
         self.stream.synchronize()?;
         self.team.host_barrier()?;
         let start = Instant::now();
-        run()?;
-        let done = self.stream.record()?;
+        let events = queue()?;
         // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
         self.team.host_barrier()?;
-        // A long wait sleeps between its looks, which would add more to the time than these pauses do.
-        while !done.is_reached()? && start.elapsed().as_secs() == 0 {
-            let pause = Instant::now() + start.elapsed() / 400;
-            while Instant::now() < pause {
-                std::thread::yield_now();
+        for done in events.iter().rev() {
+            // A long wait sleeps between its looks, which would add more to the time than these pauses do.
+            while !done.is_reached()? {
+                if start.elapsed().as_secs() > 0 {
+                    done.synchronize()?;
+                }
+                let pause = Instant::now() + start.elapsed() / 400;
+                while Instant::now() < pause {
+                    std::thread::yield_now();
+                }
             }
         }
-        done.synchronize()?;
         let elapsed = start.elapsed().as_secs_f64() * 1e6;
         Ok(self.team.all_gather(elapsed)?.into_iter().fold(0.0, f64::max))
     }

@@ -11,7 +11,7 @@ use crate::{Device, Result};
 
 /// After a request the thread polls for `SPIN`. Then it sleeps for ever longer, up to `NAP`.
 const SPIN: Duration = Duration::from_millis(1);
-const NAP: Duration = Duration::from_micros(1800);
+const NAP: Duration = Duration::from_micros(1700);
 
 /// Empty once its table is gone.
 pub(super) type SharedPump = Arc<Mutex<Option<Pump>>>;
