@@ -106,9 +106,10 @@ class Meeting {
   SYMGPU_FN void leave() {
     if (!(call.steps & LEAVE)) return;
     __syncthreads();
-    admit_next_kernel();
     if (!is_greeter()) return;
     store_release(peers_word(past + 2), tagged(call.signature, past + 2));
+    // Any sooner, and blocks of the next kernel pile up on the few multiprocessors that are free by then.
+    admit_next_kernel();
     await(past + 2);
   }
 
