@@ -19,6 +19,9 @@ const MARKERS_BEFORE_POLLING: usize = 64;
 /// Every so many pieces of work get a marker, whether or not anybody asks.
 pub(super) const MARK_EVERY: u64 = 256;
 
+/// So many pieces of work can always be queued behind one that waits. With `MARK_EVERY` more, they fit a driver's queue.
+const BACKLOG: u64 = 512;
+
 /// A call that holds a stream for longer is taken to be blocked, as the stream is full.
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 
@@ -31,6 +34,8 @@ pub(crate) struct Timeline {
     completed: AtomicU64,
     /// The last work that may wait for a peer or the host.
     last_waiting: AtomicU64,
+    /// The work that has to pass before there is room for more.
+    room_after: AtomicU64,
     capturing: AtomicBool,
     /// Whether another library can reach the stream.
     pub(super) exposed: AtomicBool,
@@ -76,6 +81,7 @@ impl Timeline {
             raw,
             completed: AtomicU64::new(0),
             last_waiting: AtomicU64::new(0),
+            room_after: AtomicU64::new(0),
             capturing: AtomicBool::new(false),
             exposed: AtomicBool::new(false),
             state: Mutex::default(),
@@ -175,6 +181,27 @@ impl Timeline {
         Ok(())
     }
 
+    /// Keeps the caller out of the driver while the stream is nearly full and may wait for a peer. A call that
+    /// blocks in there holds a lock that the peer's thread needs, even to create an event.
+    #[inline]
+    pub(super) fn wait_for_room(&self) {
+        let number = self.room_after.load(Ordering::Relaxed);
+        if !self.is_known_done(number) {
+            self.wait_for_backlog(number);
+        }
+    }
+
+    #[cold]
+    fn wait_for_backlog(&self, number: u64) {
+        // A simulator's queues have no end, and it must not switch threads under the caller's locks.
+        if self.may_be_waiting() && !self.is_capturing() && self.platform.inspector().is_none() {
+            let has_room = || Ok(self.is_done(number).then_some(()));
+            // Past the timeout, the driver's queue takes over: an error here could cut a collective in two.
+            let _ = self.platform.wait_for(&"room in a stream", crate::DEFAULT_TIMEOUT, has_room);
+        }
+        self.room_after.store(0, Ordering::Relaxed);
+    }
+
     /// Runs `enqueue` for the latest work while no other thread queues on the card.
     ///
     /// A stream that may be full takes no turn: its call could block, and it has its hardware queue already.
@@ -188,6 +215,7 @@ impl Timeline {
             let marked = state.submitted - MARK_EVERY;
             if matches!(self.poll(state, marked), Ok(false)) {
                 state.full_until = state.full_until.max(marked);
+                self.room_after.store(state.submitted.saturating_sub(BACKLOG), Ordering::Relaxed);
             }
         }
         let turn = self.is_known_done(state.full_until).then(|| self.turnstile.enter());

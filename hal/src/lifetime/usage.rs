@@ -179,6 +179,7 @@ impl Timeline {
             state.in_foreign_capture = true;
             return enqueue(&mut state);
         }
+        self.wait_for_room();
         let mut serials: SmallVec<[_; 2]> = SmallVec::new();
         if !usage.serials.is_empty() {
             match self.current_recording() {

@@ -161,7 +161,7 @@ fn a_full_stream_holds_up_no_other(cx: &Context) -> Verdict {
     let (full, free, values) = (cx.stream()?, cx.stream()?, cx.random::<u32>(100));
     let (mut filled, mut buffer) = (free.zeros::<u32>(1)?, free.upload(&values)?);
     free.synchronize()?;
-    let (hold, count) = (Hold::new(&full)?, cx.scale(600, 5000));
+    let (hold, count) = (Hold::new(&full)?, cx.scale(1200, 5000));
     let filler = Task::spawn(cx.platform(), move || {
         (1..=count).try_for_each(|value| full.fill(&mut filled, value))?;
         expect_same(&full.download(&filled)?, &[count])
