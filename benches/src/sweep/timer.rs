@@ -1,6 +1,7 @@
 //! How a call is timed: by the host's clock, from a common start until the slowest rank's stream is done.
 
-use std::time::Instant;
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use symgpu::{Event, Graph, Result, Stream, Team};
 
@@ -14,6 +15,8 @@ pub(super) struct Timer<'a> {
     pub iterations: u32,
     rounds: usize,
     warmups: u32,
+    /// How long not to look whether a round is done: most of the time of the fastest so far.
+    quiet: Cell<Duration>,
 }
 
 impl<'a> Timer<'a> {
@@ -30,6 +33,7 @@ impl<'a> Timer<'a> {
             iterations: sweep.iterations.unwrap_or(iterations).max(1),
             rounds,
             warmups,
+            quiet: Cell::default(),
         }
     }
 
@@ -76,7 +80,12 @@ impl<'a> Timer<'a> {
             Some(replays) => self.time_replays(replays),
             None => self.time_once(&mut round),
         };
-        let mut times = (0..self.rounds).map(|_| time()).collect::<Result<Vec<_>>>()?;
+        let mut times = Vec::new();
+        for _ in 0..self.rounds {
+            times.push(time()?);
+            self.quiet.set(Duration::from_secs_f64(times.iter().copied().fold(1e6, f64::min) * 0.8e-6));
+        }
+        self.quiet.take();
         times.sort_by(f64::total_cmp);
         Ok(times[times.len() / 2])
     }
@@ -103,19 +112,24 @@ impl<'a> Timer<'a> {
         let events = queue()?;
         // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
         self.team.host_barrier()?;
+        pause_until(start + self.quiet.get());
         for done in events.iter().rev() {
             // A long wait sleeps between its looks, which would add more to the time than these pauses do.
             while !done.is_reached()? {
                 if start.elapsed().as_secs() > 0 {
                     done.synchronize()?;
                 }
-                let pause = Instant::now() + start.elapsed() / 400;
-                while Instant::now() < pause {
-                    std::thread::yield_now();
-                }
+                pause_until(Instant::now() + start.elapsed() / 400);
             }
         }
         let elapsed = start.elapsed().as_secs_f64() * 1e6;
         Ok(self.team.all_gather(elapsed)?.into_iter().fold(0.0, f64::max))
+    }
+}
+
+fn pause_until(end: Instant) {
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        // A yield can take some microseconds.
+        if left > Duration::from_micros(10) { std::thread::yield_now() } else { std::hint::spin_loop() }
     }
 }
