@@ -11,19 +11,10 @@ use crate::raw::{Host, SystemHost, Wait};
 /// A thread that stays inside for longer is taken to be blocked, perhaps by the work of those who wait.
 const PATIENCE: Duration = Duration::from_millis(200);
 
-/// The driver's calls take twice as long when threads alternate. So a thread that is back within `GRACE` keeps
-/// its place, for up to `STREAK` turns.
-const GRACE: Duration = Duration::from_micros(1);
-const STREAK: u64 = 16;
-
 /// A lock that can be taken from its holder. Its count is odd while it is held, and differs for each holder.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Turnstile {
-    count: AtomicU64,
-    /// The count of the latest turn that was waited for.
-    handed_over: AtomicU64,
-}
+pub(crate) struct Turnstile(AtomicU64);
 
 #[must_use]
 pub(crate) struct Turn<'a> {
@@ -46,14 +37,8 @@ impl Turnstile {
                 // The real clock, as no simulator switches threads inside a turn.
                 let wait = Wait::needed(&"another thread's call to the driver", SystemHost.now() + PATIENCE);
                 SystemHost.wait(wait, &mut || self.count() != seen);
-            } else if seen.wrapping_sub(self.handed_over.load(Ordering::Relaxed)) < 2 * STREAK {
-                let end = SystemHost.now() + GRACE;
-                while self.count() == seen && SystemHost.now() < end {
-                    std::hint::spin_loop();
-                }
             }
             if let Some(turn) = self.take(seen) {
-                self.handed_over.store(turn.count, Ordering::Relaxed);
                 return turn;
             }
         }
@@ -61,18 +46,18 @@ impl Turnstile {
 
     #[inline]
     fn count(&self) -> u64 {
-        self.count.load(Ordering::Relaxed)
+        self.0.load(Ordering::Relaxed)
     }
 
     #[inline]
     fn take(&self, seen: u64) -> Option<Turn<'_>> {
         let count = (seen + 1) | 1;
-        (self.count() == seen && self.replace(seen, count)).then(|| Turn { turnstile: self, count })
+        self.replace(seen, count).then(|| Turn { turnstile: self, count })
     }
 
     #[inline]
     fn replace(&self, old: u64, new: u64) -> bool {
-        self.count.compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+        self.0.compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }
 }
 
