@@ -92,28 +92,33 @@ impl<'a> Timer<'a> {
 
     /// Microseconds for one `run`.
     pub fn time_once(&self, run: impl FnOnce() -> Result<()>) -> Result<f64> {
-        self.time_until_events(|| {
+        self.time_until_event(|| {
             run()?;
-            Ok(vec![self.stream.record()?])
+            self.stream.record().map(Some)
         })
     }
 
     fn time_replays(&self, replays: &[(Stream, Graph)]) -> Result<f64> {
-        self.time_until_events(|| {
+        let Some(((last, _), others)) = replays.split_last() else {
+            return self.time_until_event(|| Ok(None));
+        };
+        self.time_until_event(|| {
             replays.iter().try_for_each(|(stream, graph)| stream.replay(graph))?;
-            replays.iter().map(|(stream, _)| stream.record()).collect()
+            // One event stands for all, as looking at each would add 2 µs a stream after the work is done.
+            others.iter().try_for_each(|(stream, _)| last.wait(&stream.record()?))?;
+            last.record().map(Some)
         })
     }
 
-    fn time_until_events(&self, queue: impl FnOnce() -> Result<Vec<Event>>) -> Result<f64> {
+    fn time_until_event(&self, queue: impl FnOnce() -> Result<Option<Event>>) -> Result<f64> {
         self.stream.synchronize()?;
         self.team.host_barrier()?;
         let start = Instant::now();
-        let events = queue()?;
+        let event = queue()?;
         // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
         self.team.host_barrier()?;
         pause_until(start + self.quiet.get());
-        for done in events.iter().rev() {
+        if let Some(done) = event {
             // A long wait sleeps between its looks, which would add more to the time than these pauses do.
             while !done.is_reached()? {
                 if start.elapsed().as_secs() > 0 {
