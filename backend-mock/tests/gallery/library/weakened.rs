@@ -256,6 +256,7 @@ fn the_collectives_over_peer_pointers() {
     }
     programs.extend([
         twice(SendReceive, Auto, U8, Symmetric, 8 << 10),
+        twice(SendReceive, Auto, U8, Symmetric, 136 << 10),
         twice(SendReceive, Auto, U8, Ordinary, 72 << 10),
     ]);
     weaken_in_turn("collectives", &programs);
