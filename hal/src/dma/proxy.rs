@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::engines::{Engines, Transfer};
 use super::server::{SharedPump, serve};
 use crate::extend::{Held, HostWords, Usage};
+use crate::lifetime::Doorbell;
 use crate::raw::{Address, Direction};
 use crate::team::Anchor;
 use crate::{AsView, Buffer, Error, Result, Team};
@@ -28,6 +29,7 @@ pub(super) struct Proxy {
     pub ring: Address,
     pub state: Address,
     pub slots: usize,
+    pub doorbell: Option<Arc<Doorbell>>,
     pump: SharedPump,
 }
 
@@ -70,9 +72,8 @@ impl Proxy {
         let memory = Held::new(&platform, Memory { ring, state, team: team.anchor() });
         let pump = Pump { engines: engines.clone(), memory, slots, channels, queues, taken: 0 };
         let pump = Arc::new(Mutex::new(Some(pump)));
-        let proxy = Self { engines, ring: addresses.0, state: addresses.1, slots, pump: pump.clone() };
-        serve(team.device(), pump)?;
-        Ok(proxy)
+        let doorbell = serve(team.device(), pump.clone())?;
+        Ok(Self { engines, ring: addresses.0, state: addresses.1, slots, doorbell, pump })
     }
 
     /// Submits, on this thread, every request that the ring holds now.
@@ -89,6 +90,8 @@ impl Drop for Proxy {
         if let Some(mut pump) = pump {
             pump.run_lap();
         }
+        // The thread ends with its last pump.
+        self.doorbell.iter().for_each(|doorbell| doorbell.ring());
     }
 }
 

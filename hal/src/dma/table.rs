@@ -267,7 +267,7 @@ impl Argument for DmaQueues {
             engines: proxy.engines.streams().len() as u32,
             ring_slots: proxy.slots as u32,
         };
-        team.add_to(arguments.value(handle).usage().keep(proxy));
+        team.add_to(arguments.value(handle).usage().keep(proxy).ring(proxy.doorbell.as_ref()));
         Ok(())
     }
 }

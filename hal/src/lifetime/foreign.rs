@@ -60,6 +60,9 @@ impl Timeline {
         for fate in &usage.fates {
             self.watchlist.add(fate, u64::MAX);
         }
+        if let Some(doorbell) = usage.doorbell {
+            doorbell.announce_unseen();
+        }
         if usage.kept.is_empty() && !usage.waits {
             return Ok(());
         }

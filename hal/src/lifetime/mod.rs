@@ -6,6 +6,7 @@
 
 mod backlog;
 mod cleanup;
+mod doorbell;
 mod fate;
 mod foreign;
 mod held;
@@ -17,6 +18,7 @@ mod usage;
 mod uses;
 
 pub(crate) use cleanup::{Cleanup, Reach, log_failure};
+pub(crate) use doorbell::Doorbell;
 pub use fate::Fate;
 pub use held::Held;
 pub(crate) use recording::{Recorded, Recording};

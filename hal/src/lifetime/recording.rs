@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Fate, Serial, Timeline, Usage};
+use super::{Doorbell, Fate, Serial, Timeline, Usage};
 use crate::memory::allocation::Allocation;
 use crate::raw::RawStream;
 use crate::{AsView, Result, Stream};
@@ -33,6 +33,7 @@ pub(crate) struct Recorded {
     kept: FxHashMap<usize, Arc<dyn Any + Send + Sync>>,
     fates: Vec<Arc<dyn Fate>>,
     serials: Vec<Serial>,
+    doorbell: Option<Arc<Doorbell>>,
     waits: bool,
 }
 
@@ -40,7 +41,7 @@ impl Recorded {
     /// Adds what a launch depends on. The memory is covered by keeping `self`.
     pub fn add_to<'a>(&'a self, usage: &mut Usage<'a>) {
         usage.fates.extend(&self.fates);
-        usage.waits |= self.waits;
+        usage.ring(self.doorbell.as_ref()).waits |= self.waits;
         for serial in &self.serials {
             usage.serialize(serial);
         }
@@ -68,6 +69,7 @@ impl Recording {
                 recorded.fates.push(fate.clone());
             }
         }
+        recorded.doorbell = usage.doorbell.cloned().or(recorded.doorbell.take());
         recorded.waits |= usage.waits;
     }
 

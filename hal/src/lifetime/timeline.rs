@@ -50,6 +50,8 @@ pub(crate) struct TimelineState {
     pub submitted: u64,
     /// Until this work has passed, the stream may be full.
     full_until: u64,
+    /// Whether the thread that holds this state is past the turnstile.
+    has_turn: bool,
     recording: Option<Arc<Recording>>,
     /// Events that stand for a number, oldest first.
     markers: VecDeque<(u64, RawEvent)>,
@@ -99,7 +101,7 @@ impl Timeline {
         self.completed.load(Ordering::Acquire) >= number
     }
 
-    /// Whether work up to `number` can no longer touch memory. It never blocks, and says no when in doubt.
+    /// Whether work up to `number` can no longer touch memory. It waits for no work, and says no when in doubt.
     pub fn is_done(&self, number: u64) -> bool {
         self.is_known_done(number)
             || self.state.try_lock().is_some_and(|mut state| self.ask(&mut state, number))
@@ -164,7 +166,9 @@ impl Timeline {
     fn cover(&self, state: &mut TimelineState, number: u64) -> Result<usize> {
         let index = state.markers.partition_point(|&(covered, _)| covered < number);
         if index == state.markers.len() {
-            let event = self.record_event(state)?;
+            // An event gives an idle stream a hardware queue, as any work does.
+            let record = |state: &mut TimelineState| self.record_event(state);
+            let event = if state.has_turn { record(state) } else { self.take_turn(state, record) }?;
             state.markers.push_back((state.submitted, event));
         }
         Ok(index)
@@ -203,8 +207,6 @@ impl Timeline {
     }
 
     /// Runs `enqueue` for the latest work while no other thread queues on the card.
-    ///
-    /// A stream that may be full takes no turn: its call could block, and it has its hardware queue already.
     #[inline]
     pub(super) fn in_turn<R>(
         &self,
@@ -218,8 +220,16 @@ impl Timeline {
                 self.room_after.store(state.submitted.saturating_sub(BACKLOG), Ordering::Relaxed);
             }
         }
+        self.take_turn(state, enqueue)
+    }
+
+    /// A stream that may be full takes no turn: its call could block, and it has its hardware queue already.
+    #[inline]
+    fn take_turn<R>(&self, state: &mut TimelineState, call: impl FnOnce(&mut TimelineState) -> R) -> R {
         let turn = self.is_known_done(state.full_until).then(|| self.turnstile.enter());
-        let result = enqueue(state);
+        state.has_turn = true;
+        let result = call(state);
+        state.has_turn = false;
         if turn.is_some_and(|turn| turn.was_overtaken()) {
             state.full_until = state.submitted;
         }
@@ -234,6 +244,7 @@ impl Timeline {
             return Ok(());
         }
         let index = self.cover(&mut state, number)?;
+        let _turn = self.turnstile.enter();
         // SAFETY: the marker is live, and the caller is queueing on `follower`.
         unsafe { self.platform.backend().wait_event(follower, state.markers[index].1) }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use smallvec::SmallVec;
 
 use super::timeline::MARK_EVERY;
-use super::{Fate, Held, Serial, Timeline, TimelineState, UseLog};
+use super::{Doorbell, Fate, Held, Serial, Timeline, TimelineState, UseLog};
 use crate::raw::Ordinal;
 use crate::{Error, ErrorKind, Platform, Pod, Result, View};
 
@@ -70,6 +70,7 @@ pub struct Usage<'a> {
     pub(super) kept: SmallVec<[Kept<'a>; 8]>,
     pub(super) fates: SmallVec<[&'a Arc<dyn Fate>; 2]>,
     pub(super) serials: SmallVec<[&'a Serial; 2]>,
+    pub(super) doorbell: Option<&'a Arc<Doorbell>>,
     pub(super) waits: bool,
     crosses_devices: bool,
 }
@@ -114,6 +115,12 @@ impl<'a> Usage<'a> {
         if let Err(index) = self.serials.binary_search_by_key(&serial.key(), |named| named.key()) {
             self.serials.insert(index, serial);
         }
+        self
+    }
+
+    /// The work needs the thread that sleeps on `doorbell`, of which a card has one.
+    pub(crate) fn ring(&mut self, doorbell: Option<&'a Arc<Doorbell>>) -> &mut Self {
+        self.doorbell = doorbell.or(self.doorbell);
         self
     }
 
@@ -219,10 +226,14 @@ impl Timeline {
         if usage.waits {
             self.note_waiting(number);
         }
+        if let Some(doorbell) = usage.doorbell {
+            doorbell.announce(self, number);
+        }
+        let is_watched = pinned || usage.doorbell.is_some();
         self.in_turn(&mut state, |state| {
             let result = enqueue(state);
-            if pinned || number.is_multiple_of(MARK_EVERY) || self.exposed.load(Ordering::Relaxed) {
-                // The host wants pinned memory back as soon as this work is done. Without the marker it is later.
+            if is_watched || number.is_multiple_of(MARK_EVERY) || self.exposed.load(Ordering::Relaxed) {
+                // The host wants to know as soon as this work is done. Without the marker it learns that later.
                 let _ = self.mark(state);
             }
             result

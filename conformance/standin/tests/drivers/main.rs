@@ -4,5 +4,6 @@ mod bad_input;
 mod child;
 mod contract;
 mod network;
+mod proxy;
 mod rig;
 mod set_up;
