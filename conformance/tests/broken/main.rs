@@ -15,6 +15,7 @@ mod libraries;
 mod memory;
 mod streams;
 mod teams;
+mod verdict;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use symgpu_conformance::{Outcome, Suite};
 
 use self::flaw::Flaw;
+use self::verdict::is_caught;
 
 fn main() -> ExitCode {
     let flaws = [
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
     ]
     .concat();
     let mut trials = harness::trials();
+    trials.extend(verdict::trials());
     for flaw in &flaws {
         for &rule in flaw.caught_by {
             let suite = Suite::new(format!("{} by {rule}", flaw.name), *flaw).filter(rule).large(true);
@@ -53,19 +56,6 @@ fn main() -> ExitCode {
     let control = Arc::new(control.jobs(2));
     trials.insert(0, Trial::test("a_layer_with_no_flaw_passes", move || passes(&control)));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
-}
-
-fn is_caught(suite: &Suite) -> Result<(), Failed> {
-    let mut results = suite.cases().into_iter().map(|case| suite.run_case(&case));
-    let caught = results.find(|result| result.outcome == Outcome::Failed).ok_or("no case failed")?;
-    match caught.reason.unwrap_or_default() {
-        // A crash or a hang may be the layer's own, and shows nothing about the case.
-        reason if reason.contains(" crashed (") || reason.contains("did not end within") => {
-            Err(reason.into())
-        }
-        reason if reason.contains("tests/broken/") => Err(reason.into()),
-        _ => Ok(()),
-    }
 }
 
 fn passes(suite: &Suite) -> Result<(), Failed> {
