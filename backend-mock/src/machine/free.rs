@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use symgpu_hal::raw::Wait;
+use symgpu_hal::raw::{Polling, Wait};
 
 use super::{Machine, State};
 use crate::work::{FREE_SLICE, Push};
@@ -108,7 +108,7 @@ impl Machine {
 
     /// [`Host::wait`](symgpu_hal::raw::Host::wait) on a free machine. The waiter helps with device work.
     pub fn wait_free(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool {
-        let start = Instant::now();
+        let (_polling, start) = (Polling::begin(), Instant::now());
         loop {
             let (now, progress) = {
                 let state = self.state.lock();
@@ -125,7 +125,8 @@ impl Machine {
             if state.burst() {
                 self.progress.notify_all();
             } else if state.world.progress == progress {
-                self.progress.wait_for(&mut state, nap(start, wait.nap).min(left));
+                self.progress
+                    .wait_for(&mut state, nap(start, wait.nap).min(left).min(Polling::LONGEST_SLEEP));
             }
         }
     }

@@ -12,10 +12,10 @@ mod world;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
+use symgpu_hal::raw::{Host, SystemHost};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 pub(crate) use self::caller::{Caller, ThreadKind};
@@ -73,7 +73,7 @@ impl Machine {
         static MACHINES: AtomicU64 = AtomicU64::new(1);
         let checks =
             settings.checks.unwrap_or(if simulated { Checks::all() } else { Checks::none().memory(true) });
-        let mut world = World::new(settings, checks, seed, (!simulated).then(Instant::now));
+        let mut world = World::new(settings, checks, seed, (!simulated).then(|| SystemHost.now()));
         let host = Agent { kind: AgentKind::Host, rank: None, device: 0, name: "host".into() };
         let free_host = if simulated { None } else { world.add_agent(host, &Clock::default()) };
         let mut faults = Injector::default();

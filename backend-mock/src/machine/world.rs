@@ -1,10 +1,10 @@
 //! What running work can reach: time, memory, the devices and the checker.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use fastrand::Rng;
 use smallvec::SmallVec;
-use symgpu_hal::raw::{Address, Ordinal};
+use symgpu_hal::raw::{Address, Host, Ordinal, SystemHost};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use super::Device;
@@ -46,7 +46,7 @@ pub(crate) struct World {
     /// What kernels have printed, if a log is kept.
     pub printed: String,
     /// The start of the real clock, when the machine runs free.
-    started: Option<Instant>,
+    started: Option<Duration>,
     simulated: u64,
     /// Counts writes to memory.
     pub writes: u64,
@@ -62,7 +62,7 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub fn new(settings: &Mock, checks: Checks, seed: u64, started: Option<Instant>) -> Self {
+    pub fn new(settings: &Mock, checks: Checks, seed: u64, started: Option<Duration>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (thread_bias, stream_bias) = [(1, 1), (64, 1), (1, 64), (4, 1)][rng.usize(..4)];
         let style = Style {
@@ -98,7 +98,7 @@ impl World {
 
     /// Nanoseconds.
     pub fn now(&self) -> u64 {
-        self.started.map_or(self.simulated, |started| EPOCH + started.elapsed().as_nanos() as u64)
+        self.started.map_or(self.simulated, |started| EPOCH + (SystemHost.now() - started).as_nanos() as u64)
     }
 
     pub fn runs_free(&self) -> bool {

@@ -1,10 +1,10 @@
 //! The clock, the threads and the blocking that the safe layer runs on.
 
 use std::fmt;
-use std::sync::OnceLock;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::{Polling, clock};
 use crate::device::exit::{stop_if_exiting, stoppable};
 use crate::{Error, ErrorKind, Result};
 
@@ -100,14 +100,13 @@ pub trait Host: Send + Sync {
     }
 }
 
-/// The real clock and the operating system's threads.
+/// The operating system's threads and its clock, less the time for which the process was stopped during a wait.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SystemHost;
 
 impl Host for SystemHost {
     fn now(&self) -> Duration {
-        static START: OnceLock<Instant> = OnceLock::new();
-        START.get_or_init(Instant::now).elapsed()
+        clock::now()
     }
 
     fn spawn(&self, role: Role, body: Box<dyn FnOnce() + Send>) -> Result<()> {
@@ -131,14 +130,14 @@ impl Host for SystemHost {
         if ready() {
             return true;
         }
-        let start = self.now();
+        let (_polling, start) = (Polling::begin(), self.now());
         loop {
             let now = self.now();
             let waited = now - start;
             if waited >= wait.spin {
                 // Sleeping for a share of the time so far bounds the delay that polling adds.
                 let left = wait.deadline.map_or(wait.nap, |deadline| deadline.saturating_sub(now));
-                thread::sleep((waited / 16).min(wait.nap).min(left));
+                thread::sleep((waited / 16).min(wait.nap).min(left).min(Polling::LONGEST_SLEEP));
             } else if waited > Duration::from_micros(20) {
                 thread::yield_now();
             } else {

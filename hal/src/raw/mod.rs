@@ -15,6 +15,7 @@
 //! - **The traits grow only by such methods.** So [`Direction`], [`Pattern`] and [`WordOp`] get no more variants.
 
 mod backend;
+mod clock;
 mod dma;
 mod events;
 mod graphs;
@@ -32,6 +33,7 @@ mod network;
 mod streams;
 
 pub use backend::*;
+pub use clock::Polling;
 pub use dma::*;
 pub use events::*;
 pub use graphs::*;
