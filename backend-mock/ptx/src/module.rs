@@ -99,8 +99,15 @@ impl Module {
     }
 
     /// Decodes every kernel, to list which can run and why the others cannot.
+    ///
+    /// The module keeps none of them: each has its own copy of the functions that it calls, so together they can be
+    /// thousands of times larger than the text.
     pub fn survey(&self) -> impl Iterator<Item = (&str, Result<Arc<Kernel>, Error>)> {
-        self.kernel_names().map(|name| (name, self.kernel(name)))
+        let kernels =
+            self.index.functions.iter().enumerate().filter(|(_, function)| function.is_runnable_kernel());
+        kernels.map(|(id, function)| {
+            (&*function.name, decode::kernel(&self.text, &self.index, id).map(Arc::new))
+        })
     }
 
     /// Bytes of `.global` and `.const` variables; often 0.

@@ -101,6 +101,13 @@ fn one_unsupported_kernel_does_not_block_the_others() {
 }
 
 #[test]
+fn a_survey_keeps_no_kernel() {
+    let module = Module::parse(module("", "").as_bytes()).unwrap();
+    let kernel = std::sync::Arc::downgrade(&module.survey().next().unwrap().1.unwrap());
+    assert!(kernel.upgrade().is_none());
+}
+
+#[test]
 fn a_missing_kernel_points_to_its_mangled_name() {
     let error = refusal(&format!("{HEADER}.entry _Z1kPf() {{}}"));
     assert!(error.kind() == NotFound && error.message().contains("extern \"C\""), "{error}");
