@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::author::Stop;
 use crate::case::{Body, PATIENCE};
-use crate::run::{self, Crew, Request};
+use crate::run::{self, Request, WorkerPool};
 use crate::{Case, CaseResult, Outcome, Report, Target};
 
 /// The cases, and where and how to run them.
@@ -35,7 +35,7 @@ pub struct Suite {
     environment: Vec<(OsString, OsString)>,
     rank_environment: Vec<(OsString, OsString)>,
     /// For cases that take one process, and for those whose ranks are processes.
-    idle: Mutex<[Vec<Crew>; 2]>,
+    idle: Mutex<[Vec<WorkerPool>; 2]>,
 }
 
 impl Suite {
@@ -197,7 +197,7 @@ impl Suite {
             }
         };
         thread::scope(|scope| (0..self.jobs.min(cases.len())).for_each(|_| drop(scope.spawn(work))));
-        self.dismiss_workers();
+        self.stop_workers();
         let mut results = results.into_inner();
         results.sort_by_key(|&(index, _)| index);
         let cases = results.into_iter().map(|(_, result)| result).chain(self.stale_declarations()).collect();
@@ -237,16 +237,17 @@ impl Suite {
             ranks,
             devices: self.devices.clone(),
             soak: if case.needs.soaks { self.soak } else { Duration::ZERO },
-            // A wait that times out says more than a deadline does.
-            patience: self.deadline.map_or(PATIENCE, |deadline| PATIENCE.min(deadline / 3)),
-            member: None,
+            // Waits time out well before the case is killed, as their errors say what was awaited.
+            timeout: self.deadline.map_or(PATIENCE, |deadline| PATIENCE.min(deadline / 3)),
+            process_rank: None,
         };
         let (kind, own) = if processes { (1, &self.rank_environment[..]) } else { (0, &[][..]) };
-        let crew = self.idle.lock()[kind].pop();
-        let mut crew = crew.unwrap_or_else(|| Crew::new(&self.name, &[&self.environment, own].concat()));
+        let pool = self.idle.lock()[kind].pop();
+        let mut pool =
+            pool.unwrap_or_else(|| WorkerPool::new(&self.name, &[&self.environment, own].concat()));
         let deadline = self.deadline.unwrap_or(case.needs.deadline).saturating_add(request.soak);
-        let ending = (crew.run(&request, processes, deadline, !case.needs.checks), crew.take_note());
-        self.idle.lock()[kind].push(crew);
+        let ending = (pool.run(&request, processes, deadline, !case.needs.checks), pool.take_note());
+        self.idle.lock()[kind].push(pool);
         ending
     }
 
@@ -268,7 +269,7 @@ impl Suite {
         self.jobs
     }
 
-    pub(crate) fn dismiss_workers(&self) {
+    pub(crate) fn stop_workers(&self) {
         self.idle.lock().iter_mut().for_each(Vec::clear);
     }
 }

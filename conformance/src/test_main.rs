@@ -36,7 +36,7 @@ pub fn test_main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
                 if let Some(last) =
                     current.lock().replace(suite.clone()).filter(|last| last.name() != suite.name())
                 {
-                    last.dismiss_workers();
+                    last.stop_workers();
                 }
                 let result = suite.run_case(&case);
                 let reason = result.reason.unwrap_or_default();

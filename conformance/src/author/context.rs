@@ -15,7 +15,7 @@ pub(crate) struct Context {
     device: OnceLock<Device>,
     ordinals: Vec<usize>,
     rank: usize,
-    patience: Duration,
+    timeout: Duration,
     processes: bool,
     seed: u64,
     soak: Duration,
@@ -30,8 +30,8 @@ impl Context {
             device: OnceLock::new(),
             ordinals: if request.devices.is_empty() { all() } else { request.devices.clone() },
             rank: rank.unwrap_or(0),
-            patience: request.patience,
-            processes: request.member.is_some(),
+            timeout: request.timeout,
+            processes: request.process_rank.is_some(),
             seed: request.case.bytes().fold(request.seed, |seed, byte| mix(seed, byte.into())),
             soak: request.soak,
             draws: AtomicU64::new(0),
@@ -83,12 +83,12 @@ impl Context {
     /// As [`stream`](Self::stream), on any device.
     #[track_caller]
     pub fn stream_on(&self, device: &Device) -> Result<Stream> {
-        device.stream_with(StreamOptions::new().timeout(self.patience))
+        device.stream_with(StreamOptions::new().timeout(self.timeout))
     }
 
     /// The options of the case's team, for a team that it forms itself.
     pub fn team_options(&self) -> TeamOptions {
-        TeamOptions::new().timeout(self.patience).devices(self.ordinals.iter().copied())
+        TeamOptions::new().timeout(self.timeout).devices(self.ordinals.iter().copied())
     }
 
     /// Whether each rank is a process.

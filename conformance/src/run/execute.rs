@@ -33,7 +33,7 @@ pub(super) fn execute(cases: &[Case], request: &Request, target: &dyn Target) ->
         seed: request.seed,
         ranks: request.ranks,
         devices: request.devices.clone(),
-        processes: request.member.is_some(),
+        processes: request.process_rank.is_some(),
         expects_timeouts: case.needs.timeouts,
         checks: case.needs.checks,
         destructive: case.needs.destructive,
@@ -93,11 +93,11 @@ impl Run {
             let (rank, context) = (team.rank(), Context::new(platform, &self.request, Some(team.rank())));
             self.note(catch(|| body(&context, team)).map_err(|stop| stop.within(format!("rank {rank}"))))
         };
-        let result = match &self.request.member {
+        let result = match &self.request.process_rank {
             None => options.threads(platform, self.request.ranks, on_rank).map(drop),
-            Some(member) => {
-                options.join(platform, &member.team, member.rank, self.request.ranks).and_then(on_rank)
-            }
+            Some(process_rank) => options
+                .join(platform, &process_rank.team, process_rank.rank, self.request.ranks)
+                .and_then(on_rank),
         };
         match result {
             Err(error) if error.cause() != STOPPED => self.note(Err(error.into())),

@@ -1,10 +1,10 @@
-//! Running a case in a program that starts its own ranks, as one under MPI does.
+//! Running a case on ranks that an external launcher, such as mpirun, has started.
 
 use std::time::{Duration, Instant};
 
 use symgpu_hal::{Platform, Result, Team, TeamId, TeamOptions};
 
-use super::{Member, Request, catch, execute};
+use super::{ProcessRank, Request, catch, execute};
 use crate::author::{Context, Stop, skip};
 use crate::case::{Body, PATIENCE};
 use crate::{Case, CaseResult, Outcome};
@@ -34,8 +34,8 @@ impl Case {
                 ranks: team.size(),
                 devices: Vec::new(),
                 soak: Duration::ZERO,
-                patience: PATIENCE,
-                member: Some(Member { rank: team.rank(), team: TeamId::new()? }),
+                timeout: PATIENCE,
+                process_rank: Some(ProcessRank { rank: team.rank(), team: TeamId::new()? }),
             };
             body(&Context::new(platform, &request, Some(team.rank())).on(team.device()), team)
         });

@@ -1,11 +1,11 @@
 //! Running a case in worker processes.
 //!
-//! A [`Crew`] sends each worker one JSON line for a case over a socket, which is the worker's standard input,
+//! A [`WorkerPool`] sends each worker one JSON line for a case over a socket, which is the worker's standard input,
 //! and gets one line back. A worker serves case after case, so a driver starts once and not for each.
 
-mod crew;
 mod execute;
-mod guest;
+mod external;
+mod pool;
 mod worker;
 
 use std::time::Duration;
@@ -13,8 +13,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use symgpu_hal::TeamId;
 
-pub(crate) use crew::Crew;
 pub(crate) use execute::catch;
+pub(crate) use pool::WorkerPool;
 pub(crate) use worker::{die, note, serve_if_worker};
 
 use crate::author::Stop;
@@ -30,13 +30,13 @@ pub(crate) struct Request {
     pub devices: Vec<usize>,
     pub soak: Duration,
     /// How long its streams and its team wait.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Set where each rank is a process.
-    pub member: Option<Member>,
+    pub process_rank: Option<ProcessRank>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct ProcessRank {
     pub rank: usize,
     pub team: TeamId,
 }

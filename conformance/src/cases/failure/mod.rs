@@ -1,7 +1,7 @@
 //! The cases of `docs/contract/failure.md`.
 
 use super::signal::waits::COMPARISONS;
-use super::team::joining::{expect_released, holdings};
+use super::team::joining::{expect_released, resource_counts};
 use super::team::{both_ways, exercise};
 use crate::author::*;
 
@@ -30,7 +30,7 @@ pub(super) fn cases() -> Vec<Case> {
 const SHORT: Duration = Duration::from_millis(60);
 
 /// Keeps a rank in the team, doing nothing, until the team fails.
-fn stand_by(team: &Team) -> Verdict<Error> {
+fn await_failure(team: &Team) -> Verdict<Error> {
     Ok(team.platform().wait_for(&"the team to fail", PATIENCE, || Ok(team.check().err()))?)
 }
 
@@ -77,7 +77,7 @@ fn end_each_wait(cx: &Context, team: &Team, kind: ErrorKind) -> Verdict {
                 cx.pause();
                 part.abort("enough");
             }
-            assert_eq!(stand_by(&part)?.kind(), kind);
+            assert_eq!(await_failure(&part)?.kind(), kind);
         }
         drop(part);
         expect_usable(cx, &stream)?;
@@ -98,7 +98,7 @@ fn a_timeout_names_the_absent_rank(cx: &Context, team: Team) -> Verdict {
         let (stream, part) = (cx.stream()?, team.split(0, 0)?);
         part.set_timeout(Duration::from_millis(1200));
         let error = match (team.rank(), on_host) {
-            (2, _) => stand_by(&part)?,
+            (2, _) => await_failure(&part)?,
             (_, true) => part.alloc::<u8>(1).fails_with(ErrorKind::Timeout)?,
             (_, false) => {
                 part.barrier(&stream).and_then(|()| stream.synchronize()).fails_with(ErrorKind::Timeout)?
@@ -149,7 +149,7 @@ fn a_late_rank_fails_too(cx: &Context, team: Team) -> Verdict {
         communicator.all_reduce_in_place(&stream, &mut values, Reduce::Sum)?;
         stream.download(&values).fails_with(ErrorKind::Timeout)?.mentions(&["rank 1"])?;
     } else {
-        stand_by(&team)?;
+        await_failure(&team)?;
     }
     communicator.all_reduce_in_place(&stream, &mut values, Reduce::Sum).fails_with(ErrorKind::Timeout)?;
     team.barrier(&stream).fails_with(ErrorKind::Timeout)?;
@@ -252,7 +252,7 @@ fn a_killed_rank_is_named_within_a_second(cx: &Context, team: Team) -> Verdict {
 
 fn a_rank_is_killed_while_hosts_agree(cx: &Context, team: Team) -> Verdict {
     exercise(cx, &team)?;
-    let [descriptors, ..] = holdings();
+    let [descriptors, ..] = resource_counts();
     let handle = team.clone();
     outlive_rank_1(cx, team, move || handle.alloc::<u8>(1 << 20).map(drop))?;
     // The team's two sockets are gone too.

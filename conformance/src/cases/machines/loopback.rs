@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::author::*;
 
 #[derive(Default)]
-pub struct Wire {
+pub struct Network {
     /// By receiver, tag and sender.
     queues: BTreeMap<(usize, u32, usize), Queue>,
     requests: Vec<bool>,
@@ -28,16 +28,16 @@ struct Posted(usize, NonNull<[u8]>);
 // SAFETY: whoever posts a range keeps it until its request is done.
 unsafe impl Send for Posted {}
 
-pub struct End {
-    pub wire: Arc<Mutex<Wire>>,
+pub struct Endpoint {
+    pub network: Arc<Mutex<Network>>,
     pub rank: usize,
     pub size: usize,
 }
 
-impl End {
+impl Endpoint {
     /// A send completes only once it is received, which MPI is free to do too.
     fn post(&self, (to, tag, from): (usize, u32, usize), sends: bool, bytes: NonNull<[u8]>) -> Result<u64> {
-        let Wire { queues, requests, bytes: counts } = &mut *self.wire.lock();
+        let Network { queues, requests, bytes: counts } = &mut *self.network.lock();
         let (queue, request) = (queues.entry((to, tag, from)).or_default(), requests.len());
         requests.push(false);
         if sends { &mut queue.sends } else { &mut queue.receives }.push_back(Posted(request, bytes));
@@ -57,9 +57,9 @@ impl End {
 }
 
 // SAFETY: a range is touched once, just before its request is done.
-unsafe impl Transport for End {
+unsafe impl Transport for Endpoint {
     fn name(&self) -> &str {
-        "wire"
+        "loopback"
     }
 
     fn rank(&self) -> usize {
@@ -79,12 +79,12 @@ unsafe impl Transport for End {
     }
 
     fn is_done(&self, request: u64) -> Result<bool> {
-        Ok(self.wire.lock().requests[request as usize])
+        Ok(self.network.lock().requests[request as usize])
     }
 
     fn probe(&self, tag: u32) -> Result<Option<usize>> {
-        let wire = self.wire.lock();
-        let mut queues = wire.queues.range((self.rank, tag, 0)..=(self.rank, tag, usize::MAX));
+        let network = self.network.lock();
+        let mut queues = network.queues.range((self.rank, tag, 0)..=(self.rank, tag, usize::MAX));
         Ok(queues.find(|(_, queue)| !queue.sends.is_empty()).map(|(&(.., from), _)| from))
     }
 }

@@ -1,16 +1,16 @@
 //! The cases of `docs/contract/machines.md`. Their ranks are threads that present themselves as being on several.
 
-mod wire;
+mod loopback;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::wire::{End, Wire};
+use self::loopback::{Endpoint, Network};
 use super::team::same_everywhere;
 use crate::author::*;
 
-type Body = fn(&Context, Team, &Mutex<Wire>) -> Verdict;
+type Body = fn(&Context, Team, &Mutex<Network>) -> Verdict;
 
 /// Uneven counts, and ranks of one machine that are not neighbours.
 const MACHINES: [&str; 5] = ["a", "b", "a", "c", "b"];
@@ -27,17 +27,18 @@ pub(super) fn cases() -> Vec<Case> {
         (6, "a_silent_machine_is_a_timeout", a_silent_machine_is_a_timeout),
     ];
     let case = |(rule, name, body): (u32, &str, Body)| {
-        let wire = Arc::new(Mutex::new(Wire::default()));
-        let case = Case::on_team(rule, name, move |cx, carrier| {
-            if carrier.rank() == 0 {
-                *wire.lock() = Wire::default();
+        let network = Arc::new(Mutex::new(Network::default()));
+        let case = Case::on_team(rule, name, move |cx, parent| {
+            if parent.rank() == 0 {
+                *network.lock() = Network::default();
             }
-            carrier.host_barrier()?;
-            let end = End { wire: wire.clone(), rank: carrier.rank(), size: carrier.size() };
-            let team =
-                options(cx, &carrier).engine(Engine::Transport).join_over(cx.platform(), Arc::new(end))?;
-            body(cx, team.clone(), &wire).inspect_err(|_| team.abort("the case failed"))?;
-            Ok(carrier.host_barrier()?)
+            parent.host_barrier()?;
+            let endpoint = Endpoint { network: network.clone(), rank: parent.rank(), size: parent.size() };
+            let team = options(cx, &parent)
+                .engine(Engine::Transport)
+                .join_over(cx.platform(), Arc::new(endpoint))?;
+            body(cx, team.clone(), &network).inspect_err(|_| team.abort("the case failed"))?;
+            Ok(parent.host_barrier()?)
         });
         let case = case.ranks(MACHINES.len()).threads();
         if name.contains("timeout") { case.expects_timeouts() } else { case }
@@ -46,8 +47,8 @@ pub(super) fn cases() -> Vec<Case> {
     bodies.into_iter().map(case).chain([refused]).collect()
 }
 
-fn options(cx: &Context, carrier: &Team) -> TeamOptions {
-    cx.team_options().devices([carrier.device().ordinal()]).machine(MACHINES[carrier.rank()])
+fn options(cx: &Context, parent: &Team) -> TeamOptions {
+    cx.team_options().devices([parent.device().ordinal()]).machine(MACHINES[parent.rank()])
 }
 
 fn sum(cx: &Context, team: &Team, value: usize) -> Verdict<u64> {
@@ -57,9 +58,9 @@ fn sum(cx: &Context, team: &Team, value: usize) -> Verdict<u64> {
     Ok(stream.download(&values)?[0])
 }
 
-fn a_team_knows_its_machines(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn a_team_knows_its_machines(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let (rank, node) = (team.rank(), team.node());
-    assert_eq!((team.machines(), team.engine()), (&[vec![0, 2], vec![1, 4], vec![3]][..], Some("wire")));
+    assert_eq!((team.machines(), team.engine()), (&[vec![0, 2], vec![1, 4], vec![3]][..], Some("loopback")));
     let here = &team.machines()[[0, 1, 0, 2, 1][rank]];
     assert_eq!((&node.all_gather(rank)?, node.spans_machines()), (here, false));
     assert_eq!(node.translate_rank(node.rank(), &team)?, Some(rank));
@@ -75,7 +76,7 @@ fn a_team_knows_its_machines(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdi
     Ok(())
 }
 
-fn hosts_agree_across_machines(_: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn hosts_agree_across_machines(_: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let bytes_of = |rank: usize| vec![rank as u8; 3000 * rank];
     assert!(team.all_gather_bytes(&bytes_of(team.rank()))? == (0..5).map(bytes_of).collect::<Vec<_>>());
     let refused = |result: Result<()>, kind, words| {
@@ -97,7 +98,7 @@ fn hosts_agree_across_machines(_: &Context, team: Team, _: &Mutex<Wire>) -> Verd
     Ok(())
 }
 
-fn one_sided_operations_stay_on_their_machine(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn one_sided_operations_stay_on_their_machine(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let (stream, mut cell, signals) = (cx.stream()?, team.alloc::<usize>(1)?, team.zeros::<u64>(1)?);
     let (neighbour, stranger) = ([2, 4, 0, 3, 1][team.rank()], [1, 0, 3, 4, 2][team.rank()]);
     let (mark, signal) = (stream.upload(&[team.rank()])?, signals.signal(0)?);
@@ -122,7 +123,7 @@ fn total(cx: &Context, round: usize, len: usize) -> Vec<f32> {
     (0..len).map(|at| inputs.iter().map(|input| input[at]).sum()).collect()
 }
 
-fn collectives_cross_uneven_machines(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn collectives_cross_uneven_machines(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     // A piece is more than the scratch memory takes at once.
     const PIECE: usize = 1700;
     let comm = Communicator::with_options(&team, CommunicatorOptions::new().scratch_bytes(64 << 10))?;
@@ -145,7 +146,7 @@ fn collectives_cross_uneven_machines(cx: &Context, team: Team, _: &Mutex<Wire>) 
     expect_same(&stream.download(&output)?, &input(cx, 0, (rank + 3) % 5, len))
 }
 
-fn a_graph_crosses_machines(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn a_graph_crosses_machines(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let (stream, comm, mut values) = (cx.stream()?, Communicator::new(&team)?, team.alloc::<f32>(9)?);
     let graph = stream.capture(|stream| comm.all_reduce_in_place(stream, &mut values, Reduce::Sum))?;
     drop(comm);
@@ -157,13 +158,14 @@ fn a_graph_crosses_machines(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdic
     Ok(())
 }
 
-fn a_part_crosses_once(cx: &Context, team: Team, wire: &Mutex<Wire>) -> Verdict {
+fn a_part_crosses_once(cx: &Context, team: Team, network: &Mutex<Network>) -> Verdict {
     let len = cx.scale(40_000, 16 << 20);
     if let Some(four) = team.subset((team.rank() != 3).then_some(0))? {
         let (stream, comm) = (cx.stream()?, Communicator::new(&four)?);
         let mut values = stream.upload(&vec![1.0f32; len])?;
         let sent = || {
-            wire.lock()
+            network
+                .lock()
                 .bytes
                 .iter()
                 .filter(|((from, _), _)| MACHINES[*from] == MACHINES[team.rank()])
@@ -181,7 +183,7 @@ fn a_part_crosses_once(cx: &Context, team: Team, wire: &Mutex<Wire>) -> Verdict 
     Ok(())
 }
 
-fn an_abort_reaches_every_machine(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn an_abort_reaches_every_machine(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let (stream, part) = (cx.stream()?, team.split(0, 0)?);
     if team.rank() != 4 {
         part.barrier(&stream)?;
@@ -195,7 +197,7 @@ fn an_abort_reaches_every_machine(cx: &Context, team: Team, _: &Mutex<Wire>) -> 
     Ok(team.host_barrier()?)
 }
 
-fn a_silent_machine_is_a_timeout(cx: &Context, team: Team, _: &Mutex<Wire>) -> Verdict {
+fn a_silent_machine_is_a_timeout(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     for on_host in [true, false] {
         let (stream, part) = (cx.stream()?, team.split(0, 0)?);
         if team.rank() == 0 {
@@ -212,9 +214,9 @@ fn a_silent_machine_is_a_timeout(cx: &Context, team: Team, _: &Mutex<Wire>) -> V
     Ok(())
 }
 
-fn without_an_engine_every_rank_is_told(cx: &Context, carrier: Team) -> Verdict {
-    let gather = |bytes: &[u8]| Ok(carrier.all_gather_bytes(bytes)?.concat());
+fn without_an_engine_every_rank_is_told(cx: &Context, parent: Team) -> Verdict {
+    let gather = |bytes: &[u8]| Ok(parent.all_gather_bytes(bytes)?.concat());
     let joined =
-        options(cx, &carrier).engine(Engine::Transport).join_with(cx.platform(), carrier.rank(), 5, gather);
-    same_everywhere(&carrier, joined.fails_with(ErrorKind::Unsupported)?)?.mentions(&["no engine", "MPI"])
+        options(cx, &parent).engine(Engine::Transport).join_with(cx.platform(), parent.rank(), 5, gather);
+    same_everywhere(&parent, joined.fails_with(ErrorKind::Unsupported)?)?.mentions(&["no engine", "MPI"])
 }

@@ -25,11 +25,11 @@ pub(super) fn cases() -> Vec<Case> {
 
 fn threads_return_in_rank_order(cx: &Context) -> Verdict {
     let borrowed = [10, 20, 30];
-    let seats = cx.team_options().threads(cx.platform(), 3, |team| {
+    let places = cx.team_options().threads(cx.platform(), 3, |team| {
         assert!(team.is_one_process() && team.members()[team.rank()].device == team.device().info().uuid);
         Ok((borrowed[team.rank()], team.size(), team.device().ordinal()))
     })?;
-    assert_eq!(seats, [0, 1, 2].map(|rank| (borrowed[rank], 3, cx.ordinal_of(rank))));
+    assert_eq!(places, [0, 1, 2].map(|rank| (borrowed[rank], 3, cx.ordinal_of(rank))));
     Ok(())
 }
 
@@ -88,8 +88,8 @@ fn more_ranks_than_hardware_queues_are_refused(cx: &Context) -> Verdict {
 }
 
 fn sixty_four_ranks_meet(cx: &Context) -> Verdict {
-    let on_first_card = (0..MAX_RANKS).filter(|&rank| cx.ordinal_of(rank) == cx.ordinal_of(0)).count();
-    if on_first_card > cx.device().info().hardware_queues as usize {
+    let on_first_gpu = (0..MAX_RANKS).filter(|&rank| cx.ordinal_of(rank) == cx.ordinal_of(0)).count();
+    if on_first_gpu > cx.device().info().hardware_queues as usize {
         return skip("the devices have too few hardware queues for 64 threads");
     }
     cx.team_options().threads(cx.platform(), MAX_RANKS, |team| {
@@ -110,7 +110,7 @@ fn reservations_add_up_and_come_back(cx: &Context) -> Verdict {
         most * 64 < info.multiprocessors * info.max_threads_per_multiprocessor,
         "no room is left for copies"
     );
-    let refused = Reservation::blocks(device, 64, 1..=1).expect_err("the card is full");
+    let refused = Reservation::blocks(device, 64, 1..=1).expect_err("the GPU is full");
     assert_eq!(refused.kind(), ErrorKind::LimitExceeded);
     drop(all);
     let _one = Reservation::blocks(device, 64, 1..=1)?;

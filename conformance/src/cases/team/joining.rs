@@ -75,8 +75,8 @@ fn ranks_join_through_futures(cx: &Context, team: Team) -> Verdict {
     fn sendable<F: Future + Send>(future: F) -> F {
         future
     }
-    let carrier = &team;
-    let mut bootstrap = bootstrap_fn(team.rank(), 3, |bytes| async move { gather(carrier, &bytes) });
+    let parent = &team;
+    let mut bootstrap = bootstrap_fn(team.rank(), 3, |bytes| async move { gather(parent, &bytes) });
     exercise(cx, &here(cx).join_through(cx.platform(), &mut bootstrap)?)?;
     exercise(cx, &pollster::block_on(sendable(here(cx).join_async(cx.platform(), &mut bootstrap)))?)
 }
@@ -123,7 +123,7 @@ fn a_rank_that_never_comes_is_named(cx: &Context, team: Team) -> Verdict {
 }
 
 /// A connection to the socket at which this case's rank 0 is waiting.
-fn dial(id: TeamId, owner: Uid) -> Option<OwnedFd> {
+fn connect(id: TeamId, owner: Uid) -> Option<OwnedFd> {
     let name =
         SocketAddrUnix::new_abstract_name(format!("symgpu/{}/{id}", owner.as_raw()).as_bytes()).ok()?;
     let socket =
@@ -131,8 +131,8 @@ fn dial(id: TeamId, owner: Uid) -> Option<OwnedFd> {
     net::connect(&socket, &name).ok().map(|()| socket)
 }
 
-fn say(cx: &Context, id: TeamId, message: Option<&[u8]>) -> Verdict<OwnedFd> {
-    let socket = cx.platform().wait_for(&"rank 0 to listen", PATIENCE, || Ok(dial(id, geteuid())))?;
+fn connect_and_send(cx: &Context, id: TeamId, message: Option<&[u8]>) -> Verdict<OwnedFd> {
+    let socket = cx.platform().wait_for(&"rank 0 to listen", PATIENCE, || Ok(connect(id, geteuid())))?;
     if let Some(message) = message {
         net::send(&socket, message, SendFlags::NOSIGNAL).expect("the message should go out");
     }
@@ -140,13 +140,14 @@ fn say(cx: &Context, id: TeamId, message: Option<&[u8]>) -> Verdict<OwnedFd> {
 }
 
 /// What rank 1 of 2 says first.
-fn knock(id: TeamId, protocol: u32) -> Vec<u8> {
+fn hello(id: TeamId, protocol: u32) -> Vec<u8> {
     [&b"symg"[..], &protocol.to_ne_bytes(), &id.to_bytes(), bytemuck::bytes_of(&[1u32, 2])].concat()
 }
 
 fn another_protocol_version_is_named(cx: &Context, team: Team) -> Verdict {
     let id = fresh_id(&team)?;
-    let _kept_open = (team.rank() == 1).then(|| say(cx, id, Some(&knock(id, 999)))).transpose()?;
+    let _kept_open =
+        (team.rank() == 1).then(|| connect_and_send(cx, id, Some(&hello(id, 999)))).transpose()?;
     if team.rank() == 0 {
         let joined = here(cx).join(cx.platform(), &id, 0, 2);
         joined.fails_with(ErrorKind::Mismatch)?.mentions(&["protocol version", "999 on rank 1"])?;
@@ -158,14 +159,14 @@ fn stray_connections_harm_nothing(cx: &Context, team: Team) -> Verdict {
     let id = fresh_id(&team)?;
     let mut strays = Vec::new();
     if team.rank() == 1 {
-        let wrong_id = knock(TeamId::new()?, 1);
+        let wrong_id = hello(TeamId::new()?, 1);
         for message in
-            [&[][..], b"GET / HTTP/1.1\r\n\r\n", &cx.random(40_000), &knock(id, 1)[..31], &wrong_id]
+            [&[][..], b"GET / HTTP/1.1\r\n\r\n", &cx.random(40_000), &hello(id, 1)[..31], &wrong_id]
         {
-            strays.push(say(cx, id, Some(message))?);
+            strays.push(connect_and_send(cx, id, Some(message))?);
         }
-        strays.push(say(cx, id, None)?);
-        drop(say(cx, id, None)?);
+        strays.push(connect_and_send(cx, id, None)?);
+        drop(connect_and_send(cx, id, None)?);
     }
     exercise(cx, &here(cx).join(cx.platform(), &id, team.rank(), 2)?)
 }
@@ -182,10 +183,10 @@ fn another_user_cannot_join(cx: &Context, team: Team) -> Verdict {
     }
     let mut _kept_open = None;
     if team.rank() == 1 {
-        say(cx, id, None)?;
-        let socket = as_nobody(&|| dial(id, owner)).ok().flatten().expect("anybody can connect");
-        // Refused either way: rank 0 may have hung up already. Admitted, it would take this rank's seat.
-        let _ = net::send(&socket, &knock(id, 1), SendFlags::NOSIGNAL);
+        connect_and_send(cx, id, None)?;
+        let socket = as_nobody(&|| connect(id, owner)).ok().flatten().expect("anybody can connect");
+        // Refused either way: rank 0 may have hung up already. Admitted, it would take this rank's place.
+        let _ = net::send(&socket, &hello(id, 1), SendFlags::NOSIGNAL);
         _kept_open = Some(socket);
     }
     exercise(cx, &here(cx).join(cx.platform(), &id, team.rank(), 2)?)
@@ -206,7 +207,7 @@ fn sibling_processes_share_a_heap(cx: &Context, team: Team) -> Verdict {
 }
 
 /// Descriptors, the library's threads, and mappings of teams' shared memory.
-pub(in crate::cases) fn holdings() -> [usize; 3] {
+pub(in crate::cases) fn resource_counts() -> [usize; 3] {
     let entries = |folder| std::fs::read_dir(folder).expect("/proc should be mounted").flatten();
     let is_watchdog = |task: &std::fs::DirEntry| {
         std::fs::read_to_string(task.path().join("comm"))
@@ -223,9 +224,13 @@ pub(in crate::cases) fn holdings() -> [usize; 3] {
 /// Waits until the process holds no more than it did.
 pub(in crate::cases) fn expect_released(cx: &Context, before: [usize; 3]) -> Verdict {
     cx.platform().settle(PATIENCE)?;
-    let is_back = || Ok((0..3).all(|kind| holdings()[kind] <= before[kind]).then_some(()));
+    let is_back = || Ok((0..3).all(|kind| resource_counts()[kind] <= before[kind]).then_some(()));
     let waited = cx.platform().wait_for(&"the team's resources to go", Duration::from_secs(5), is_back);
-    assert!(waited.is_ok(), "descriptors, threads and mappings went from {before:?} to {:?}", holdings());
+    assert!(
+        waited.is_ok(),
+        "descriptors, threads and mappings went from {before:?} to {:?}",
+        resource_counts()
+    );
     Ok(())
 }
 
@@ -234,9 +239,9 @@ fn nothing_outlives_a_team(cx: &Context, team: Team) -> Verdict {
     exercise(cx, &team.split(0, 0)?)?;
     cx.platform().settle(PATIENCE)?;
     cx.pause();
-    let before = holdings();
+    let before = resource_counts();
     let part = team.split(0, 0)?;
-    let during = holdings();
+    let during = resource_counts();
     assert!(during[0] > before[0], "a live team should show: {before:?}, then {during:?}");
     drop(part);
     for _ in 0..3 {
