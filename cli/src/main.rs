@@ -28,6 +28,9 @@ enum Command {
     Bench(bench::Args),
     /// Start a program once for each rank
     Run(run::Args),
+    /// Started by `run`, to kill the job if the launcher is killed
+    #[command(hide = true)]
+    RunGuard(run::guard::Args),
     /// Say whether the mock can run each kernel of PTX files
     Ptx(ptx::Args),
 }
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Ptx(args) => ptx::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::RunGuard(args) => run::guard::run(&args),
     };
     outcome.unwrap_or_else(failure::Failure::report)
 }

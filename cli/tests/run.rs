@@ -35,7 +35,7 @@ fn interrupt(mut child: Child, signal: Signal) -> (Option<i32>, String) {
 }
 
 #[test]
-fn ranks_get_their_seats_and_rank_0_the_input() {
+fn ranks_get_their_numbers_and_rank_0_the_input() {
     let mut child = script("3", "echo $SYMGPU_RANK/$SYMGPU_SIZE $(cat); echo $SYMGPU_JOB >&2");
     child.stdin.take().unwrap().write_all(b"hello").unwrap();
     let (status, lines, jobs) = finish(child);
@@ -67,6 +67,15 @@ fn signals_reach_every_rank() {
 fn ranks_end_with_a_killed_launcher() {
     let child = script("2", "echo up; for _ in $(seq 100); do sleep 0.1; done; echo survived");
     assert_eq!(interrupt(child, Signal::KILL), (None, String::new()));
+}
+
+#[test]
+fn programs_under_a_wrapper_end_with_a_killed_launcher() {
+    // The first keeps the process group and loses the environment, and the second does the opposite.
+    for wrapper in ["env -i", "timeout 50"] {
+        let child = script("2", &format!("{wrapper} sh -c 'echo up; sleep 10; echo survived'; true"));
+        assert_eq!(interrupt(child, Signal::KILL), (None, String::new()), "{wrapper}");
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! `symgpu run`: one process for each rank, which end together.
 
+pub mod guard;
 mod ranks;
 
 use std::ffi::OsString;
@@ -16,10 +17,10 @@ use crate::failure::{Failure, Outcome};
 
 /// After a rank has failed, the others get this long to report it themselves.
 const GRACE: Duration = Duration::from_millis(1500);
-/// And this long after SIGTERM, before SIGKILL.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The time between SIGTERM and SIGKILL.
+const KILL_DELAY: Duration = Duration::from_secs(3);
 
-const PASSED_ON: [Signal; 8] = [
+const FORWARDED: [Signal; 8] = [
     Signal::INT,
     Signal::TERM,
     Signal::HUP,
@@ -52,24 +53,25 @@ pub fn run(args: &Args) -> Outcome {
 pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
     let signals = listen().map_err(|error| Failure::Run(format!("cannot handle signals: {error}")))?;
     let mut ranks = Ranks::start(size, command)?;
-    let mut culprit: Option<(usize, Ending)> = None;
+    let mut first_failure: Option<(usize, Ending)> = None;
     // The signals still to send, last first.
-    let mut escalation = vec![(PATIENCE, Signal::KILL), (GRACE, Signal::TERM)];
-    let mut alarm: Option<Instant> = None;
+    let mut escalation = vec![(KILL_DELAY, Signal::KILL), (GRACE, Signal::TERM)];
+    let mut next_signal_at: Option<Instant> = None;
     loop {
         for (rank, ending) in ranks.newly_ended().into_iter().filter(|(_, ending)| !ending.is_success()) {
             // A killed process can take longer to end than the peers that notice it.
             let is_cause = |first: Ending| escalation.len() == 2 && ending.is_signal() && !first.is_signal();
-            if culprit.is_none_or(|(_, first)| is_cause(first)) {
-                alarm = alarm.or(culprit.is_none().then(|| Instant::now() + GRACE));
-                culprit = Some((rank, ending));
+            if first_failure.is_none_or(|(_, first)| is_cause(first)) {
+                next_signal_at = next_signal_at.or(first_failure.is_none().then(|| Instant::now() + GRACE));
+                first_failure = Some((rank, ending));
             }
         }
         if ranks.have_all_ended() {
             break;
         }
-        let patience = alarm.map_or(Duration::MAX, |alarm| alarm.saturating_duration_since(Instant::now()));
-        match signals.recv_timeout(patience) {
+        let timeout = next_signal_at
+            .map_or(Duration::MAX, |next_signal_at| next_signal_at.saturating_duration_since(Instant::now()));
+        match signals.recv_timeout(timeout) {
             Ok(Signal::CHILD) => {}
             Ok(Signal::TSTP) => {
                 ranks.signal(Signal::TSTP);
@@ -78,18 +80,17 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
             Ok(signal) => ranks.signal(signal),
             Err(_) => {
                 escalation.pop().into_iter().for_each(|(_, signal)| ranks.signal(signal));
-                alarm = escalation.last().map(|&(delay, _)| Instant::now() + delay);
+                next_signal_at = escalation.last().map(|&(delay, _)| Instant::now() + delay);
             }
         }
     }
-    let Some((rank, ending)) = culprit else { return Ok(ExitCode::SUCCESS) };
-    // What the ranks have started ends with a failed job.
-    ranks.signal(Signal::KILL);
+    let Some((rank, ending)) = first_failure else { return Ok(ExitCode::SUCCESS) };
+    ranks.kill_all();
     Err(Failure::Run(format!("rank {rank} {ending}")))
 }
 
 fn listen() -> std::io::Result<Receiver<Signal>> {
-    let mut signals = Signals::new(PASSED_ON.iter().chain([&Signal::CHILD]).map(|signal| signal.as_raw()))?;
+    let mut signals = Signals::new(FORWARDED.iter().chain([&Signal::CHILD]).map(|signal| signal.as_raw()))?;
     let (sender, receiver) = mpsc::channel();
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         signals.forever().filter_map(Signal::from_named_raw).try_for_each(|signal| sender.send(signal))

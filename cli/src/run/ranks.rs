@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use symgpu::TeamId;
 
+use super::guard::{self, Guard};
 use crate::failure::Failure;
 
 #[derive(Clone, Copy)]
@@ -40,16 +41,23 @@ impl fmt::Display for Ending {
 
 /// Each rank leads a process group, so that a signal reaches what it has started, and a terminal's reaches it once.
 ///
-/// No rank is reaped before the drop, which keeps the groups' ids from going to strangers.
-pub struct Ranks(Vec<(Child, bool)>);
+/// No rank is reaped before the drop, so the system cannot give a group's id to another process meanwhile.
+pub struct Ranks {
+    job: TeamId,
+    /// Each rank's process, and whether it has ended.
+    processes: Vec<(Child, bool)>,
+    guard: Guard,
+}
 
 impl Ranks {
     pub fn start(size: usize, command: impl Fn() -> Command) -> Result<Self, Failure> {
-        let id = TeamId::new()?;
-        let mut ranks = Self(Vec::new());
+        let job = TeamId::new()?;
+        let guard = Guard::start(job)
+            .map_err(|error| Failure::Run(format!("cannot start the job's guard process: {error}")))?;
+        let mut ranks = Self { job, processes: Vec::new(), guard };
         for rank in 0..size {
             let mut command = command();
-            command.envs(id.environment(rank, size));
+            command.envs(job.environment(rank, size));
             let child = spawn(&mut command, rank == 0).map_err(|error| {
                 let message = format!("cannot start {:?}: {error}", command.get_program());
                 match error.kind() {
@@ -57,14 +65,16 @@ impl Ranks {
                     _ => Failure::Run(message),
                 }
             })?;
-            ranks.0.push((child, false));
+            let watched = ranks.guard.watch(&child);
+            ranks.processes.push((child, false));
+            watched.map_err(|error| Failure::Run(format!("the job's guard process has ended: {error}")))?;
         }
         Ok(ranks)
     }
 
     pub fn newly_ended(&mut self) -> Vec<(usize, Ending)> {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let running = self.0.iter_mut().enumerate().filter(|(_, (_, ended))| !ended);
+        let running = self.processes.iter_mut().enumerate().filter(|(_, (_, ended))| !ended);
         let ended = running.filter_map(|(rank, (child, ended))| {
             let status = process::waitid(WaitId::Pid(Pid::from_child(child)), peek).ok()??;
             *ended = true;
@@ -75,17 +85,23 @@ impl Ranks {
     }
 
     pub fn have_all_ended(&self) -> bool {
-        self.0.iter().all(|&(_, ended)| ended)
+        self.processes.iter().all(|&(_, ended)| ended)
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.0.iter().for_each(|(child, _)| send(child, signal));
+        self.processes.iter().for_each(|(child, _)| send(child, signal));
+    }
+
+    /// Kills the ranks and all that they have started.
+    pub fn kill_all(&self) {
+        self.signal(Signal::KILL);
+        guard::kill_by_environment(self.job);
     }
 }
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        for (child, ended) in &mut self.0 {
+        for (child, ended) in &mut self.processes {
             if !*ended {
                 send(child, Signal::KILL);
             }
@@ -110,12 +126,13 @@ fn spawn(command: &mut Command, gets_input: bool) -> io::Result<Child> {
         (true, true) => Stdio::piped(),
     };
     let launcher = process::getpid();
-    let follow_the_launcher = move || {
+    let die_with_the_launcher = move || {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if process::getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    let mut child = unsafe { command.stdin(input).process_group(0).pre_exec(follow_the_launcher) }.spawn()?;
+    let mut child =
+        unsafe { command.stdin(input).process_group(0).pre_exec(die_with_the_launcher) }.spawn()?;
     // Reading from the background would stop the launcher.
     let in_foreground =
         rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group == process::getpgrp());
