@@ -2,16 +2,18 @@
 """Compiles CUDA sources to the PTX that is committed beside them.
 
 With no argument, kernels/device/*.cu become kernels/ptx/*.ptx. Given other folders or .cu files, each
-NAME.cu becomes NAME.ptx in its own folder. The target is sm_70, or sm_90 where NAME contains "multimem".
+NAME.cu becomes NAME.ptx in its own folder. The output is PTX 7.8 for sm_70, or PTX 8.2 for sm_90 where NAME
+contains "multimem".
 
 It needs NVRTC 12.4 and no GPU: pip install nvidia-cuda-nvrtc-cu12==12.4.127, or name the library in
-SYMGPU_NVRTC_LIBRARY. The version is pinned so that the output is reproducible and older drivers load it.
+SYMGPU_NVRTC_LIBRARY. The version is pinned so that the output is reproducible.
 """
 
 import argparse
 import ctypes
 import os
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,7 +47,7 @@ class Nvrtc:
 
     def compile(self, source: Path, *, to_cubin: bool) -> str:
         """Returns the PTX. Only assembling it to a cubin shows that the target has every instruction."""
-        target = 90 if "multimem" in source.stem else 70
+        target, version = (90, "8.2") if "multimem" in source.stem else (70, "7.8")
         options = [
             f"--gpu-architecture={'sm' if to_cubin else 'compute'}_{target}",
             "--std=c++17",
@@ -60,7 +62,8 @@ class Nvrtc:
             log = self._text(program, "ProgramLog").strip()
             if failed or "warning" in log:
                 raise GenerateError(f"{source} does not compile cleanly:\n{log}")
-            return tidied(self._text(program, "PTX"))
+            # NVRTC writes its own version, which older drivers refuse. CI assembles the result with the oldest ptxas.
+            return re.sub(r"(?m)^\.version .*$", f".version {version}", tidied(self._text(program, "PTX")))
         finally:
             self.library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -86,6 +89,12 @@ def output_of(source: Path) -> Path:
     return folder / f"{source.stem}.ptx"
 
 
+def committed_sources() -> list[Path]:
+    """Every source in the repository that has PTX. The others are compiled at run time, or by a build script."""
+    names = subprocess.check_output(["git", "ls-files", "*.cu"], cwd=CRATE.parent, text=True).splitlines()
+    return [source for name in names if output_of(source := CRATE.parent / name).exists()]
+
+
 def process(nvrtc: Nvrtc, source: Path, *, check: bool) -> str | None:
     """Writes or checks one file's PTX, and returns what is wrong with it."""
     try:
@@ -107,8 +116,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("paths", nargs="*", type=Path, default=[CRATE / "device"], help="folders or .cu files")
     parser.add_argument("--check", action="store_true", help="write nothing; fail on a difference; compile to a cubin")
+    parser.add_argument("--all", action="store_true", help="take every source in the repository that has PTX")
     arguments = parser.parse_args()
-    paths = [path.resolve() for path in arguments.paths]
+    paths = committed_sources() if arguments.all else [path.resolve() for path in arguments.paths]
     sources = [source for path in paths for source in (sorted(path.glob("*.cu")) if path.is_dir() else [path])]
     try:
         nvrtc = Nvrtc()

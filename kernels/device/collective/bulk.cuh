@@ -5,10 +5,10 @@
 
 namespace symgpu {
 
-// A list of `count` addresses, `stride` bytes apart. With `distances`, address i lies on rank `first + i`.
+// A list of `count` addresses, `stride` bytes apart. With `peer_offsets`, address i lies on rank `first + i`.
 struct Places {
   u8* base;
-  const u64* distances;
+  const u64* peer_offsets;
   u64 stride;
   u32 first;
   u32 count;
@@ -16,7 +16,7 @@ struct Places {
   // Thread `first_thread + i` puts address i into the block's table.
   SYMGPU_FN void list(u8** table, u32 first_thread) const {
     u32 i = threadIdx.x - first_thread;
-    if (i < count) table[i] = displaced(base + i * stride, distances ? distances[first + i] : 0);
+    if (i < count) table[i] = displaced(base + i * stride, peer_offsets ? peer_offsets[first + i] : 0);
   }
 };
 

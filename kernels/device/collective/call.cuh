@@ -76,15 +76,15 @@ class Meeting {
 
   // Whether to go on: every rank has reached this call, and its earlier work is visible.
   SYMGPU_FN bool enter() {
-    __shared__ u64 distances[MAX_RANKS];
+    __shared__ u64 peer_offsets[MAX_RANKS];
     __shared__ u32 meetings[MAX_RANKS];
     // The fence and the loads each take a good part of a microsecond, so different warps do them at once.
     u32 helper = threadIdx.x - MAX_RANKS;
     if (is_greeter() && call.steps & ARRIVE) fence();
     if (helper < call.team.size && call.steps != 0) {
-      u64 distance = call.desks.distances[helper];
+      u64 distance = call.desks.peer_offsets[helper];
       meetings[helper] = counters(call).meetings;
-      distances[helper] = distance;
+      peer_offsets[helper] = distance;
     }
     // With no steps this copies what an earlier launch left, which is nothing if that one failed.
     if (call.steps == 0) return sync_block_all(threadIdx.x != 0 || !call.team.known_to_have_failed());
@@ -93,7 +93,7 @@ class Meeting {
     bool met = call.steps & AWAIT;
     if (is_greeter()) {
       past = meetings[threadIdx.x];
-      distance = distances[threadIdx.x];
+      distance = peer_offsets[threadIdx.x];
       if (call.steps & ARRIVE) store_relaxed(peers_word(past + 1), tagged(call.signature, past + 1));
       if (call.steps & AWAIT) met = await(past + 1);
     }

@@ -26,8 +26,8 @@ struct Quick {
   u32 slots;
   u32 block_slots;
   Reduction reduction;
-  // A copy of the desks' distances, which saves their loads.
-  u64 distances[QUICK_RANKS];
+  // A copy of the desks' peer_offsets, which saves their loads.
+  u64 peer_offsets[QUICK_RANKS];
 };
 
 // Does nothing if `wanted` is zero.
@@ -86,7 +86,7 @@ SYMGPU_FN void quick_collective(const Quick& job) {
   Packet* own_slot = mailbox + (team.rank * MAILBOX_SLOTS + threadIdx.x);
 #pragma unroll
   for (u32 i = 0; i < QUICK_RANKS; i++) {
-    store_packet(displaced(own_slot, job.distances[i]), Packet::of(data[i % PIECES], round), send_to & 1 << i);
+    store_packet(displaced(own_slot, job.peer_offsets[i]), Packet::of(data[i % PIECES], round), send_to & 1 << i);
   }
 
   u32 peer = threadIdx.x - (blockDim.x - WARP_SIZE);
@@ -97,7 +97,7 @@ SYMGPU_FN void quick_collective(const Quick& job) {
     }
   } else if (peer < team.size) {
     u64 greeting = tagged(call.signature, meeting);
-    store_relaxed(displaced(greetings(call, meeting) + team.rank, job.distances[peer]), greeting);
+    store_relaxed(displaced(greetings(call, meeting) + team.rank, job.peer_offsets[peer]), greeting);
     await_greeting<false>(team, greetings(call, meeting) + peer, greeting, peer);
   }
   __syncthreads();

@@ -113,13 +113,13 @@ SYMGPU_FN void small_collective(const Small& job) {
   if (call.steps & ARRIVE) {
 #pragma unroll 1
     for (u32 piece = crew; works && piece < job.send.count; piece += job.crews) {
-      u64 distance = call.desks.distances[job.send.first + piece];
+      u64 distance = call.desks.peer_offsets[job.send.first + piece];
       Pair data = load_chunk<2>(job.send.buffer + piece * job.send.stride + offset, job.bytes - offset);
       store_packet(displaced(mailbox + team.rank * MAILBOX_SLOTS + slot, distance), Packet::of(data, round));
     }
 #pragma unroll 1
     for (u32 peer = threadIdx.x % WARP_SIZE; greets && peer < team.size; peer += WARP_SIZE) {
-      store_relaxed(displaced(greetings(call, meeting) + team.rank, call.desks.distances[peer]), greeting);
+      store_relaxed(displaced(greetings(call, meeting) + team.rank, call.desks.peer_offsets[peer]), greeting);
     }
   }
   if (!(call.steps & AWAIT)) return;

@@ -47,7 +47,7 @@ struct Transfer {
   // Both ends must have the same.
   u64 signature;
   // A receiver's buffer has them if it is symmetric.
-  const u64* distances;
+  const u64* peer_offsets;
   u8 peer;
   u8 sends;
   // Zero for a message that travels as packets.
@@ -176,17 +176,17 @@ class Endpoint {
 
   SYMGPU_FN void receive_lane() {
     Lane& lane = here.lane();
-    bool direct = transfer.distances != nullptr;
+    bool direct = transfer.peer_offsets != nullptr;
     u8* slot = job.scratch.local + u64(transfer.first_slot + blockIdx.x) * job.slot_tiles * COPY_TILE;
 #pragma unroll 1
     for (u64 offset = u64(blockIdx.x) * COPY_TILE; offset < transfer.bytes;) {
       bool written = true;
       if (threadIdx.x == 0) {
         Lane& invitation = *global(&there.lane());
-        const u64* distances = global(direct ? transfer.distances : job.scratch.distances);
-        // The second half of a row of distances turns an address here into the one that a peer uses.
+        const u64* peer_offsets = global(direct ? transfer.peer_offsets : job.scratch.peer_offsets);
+        // The second half of a row of peer_offsets turns an address here into the one that a peer uses.
         u8* target = direct ? transfer.buffer : slot;
-        invitation.address = reinterpret_cast<u64>(target) + distances[team.size + transfer.peer];
+        invitation.address = reinterpret_cast<u64>(target) + peer_offsets[team.size + transfer.peer];
         invitation.tiles = direct ? 0 : job.slot_tiles;
         invitation.signature = transfer.signature;
         u64 invited = ++lane.invited;

@@ -5,9 +5,9 @@
 
 namespace symgpu {
 
-// One block of each rank meets here, with all its threads. Each then sees what the others wrote before.
+// All threads of one block of each rank wait here for each other. Each then sees what the others wrote before.
 //
-// Blocks that meet separately, or kernels that run at once, take different slots, below BARRIER_SLOTS. The
+// Blocks that synchronise separately, or kernels that run at once, take different slots, below BARRIER_SLOTS. The
 // count lives on the device, so a graph can replay it. All threads get false if the team has failed.
 SYMGPU_FN bool barrier(const Team& team, u32 slot = 0) {
   if (slot >= BARRIER_SLOTS) {
@@ -21,11 +21,11 @@ SYMGPU_FN bool barrier(const Team& team, u32 slot = 0) {
   for (u32 peer = thread_index(); peer < team.size; peer += thread_count()) {
     signal_set(arrivals.peer(peer) + team.rank, epoch);
   }
-  bool met = true;
-  for (u32 peer = thread_index(); met && peer < team.size; peer += thread_count()) {
-    met = wait(team, arrivals.local + peer, Compare::AtLeast, epoch, peer);
+  bool passed = true;
+  for (u32 peer = thread_index(); passed && peer < team.size; peer += thread_count()) {
+    passed = wait(team, arrivals.local + peer, Compare::AtLeast, epoch, peer);
   }
-  return sync_block_all(met);
+  return sync_block_all(passed);
 }
 
 }  // namespace symgpu

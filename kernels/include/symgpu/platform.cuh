@@ -1,4 +1,5 @@
-// What differs between CUDA and HIP, apart from memory ordering: warps, early starts and the clock.
+// What differs between CUDA and HIP, apart from memory ordering: warps, programmatic dependent launch (PDL) and
+// the clock.
 #pragma once
 
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
@@ -140,15 +141,16 @@ SYMGPU_FN bool sync_block_all(bool vote) {
 #elif __CUDA_ARCH__ >= 900
 #define SYMGPU_FROM_SM_90(instruction) asm volatile(instruction ::: "memory")
 #else
-// The CUDA backend takes this comment away on a card that has the instruction.
+// The CUDA backend removes this comment marker when it loads the PTX on a GPU that has the instruction.
 #define SYMGPU_FROM_SM_90(instruction) asm volatile("// from sm_90 on: " instruction ::: "memory")
 #endif
 
-// Waits until the kernel ahead on the stream has ended. After `Launch::early_start`, every thread calls this first.
+// PDL: waits until the previous kernel on the stream has ended. With `Launch::early_start`, every thread calls this
+// first.
 SYMGPU_FN void await_previous_kernel() { SYMGPU_FROM_SM_90("griddepcontrol.wait;"); }
 
-// Once every block has called this or ended, the next kernel may start early. That kernel can fill the card, so
-// call it only when all that this one waits for is running.
+// PDL: once every block has called this or ended, the next kernel may start. That kernel can fill the GPU, so call
+// this only when every block that this kernel waits for is already running.
 SYMGPU_FN void admit_next_kernel() { SYMGPU_FROM_SM_90("griddepcontrol.launch_dependents;"); }
 
 #undef SYMGPU_FROM_SM_90

@@ -16,19 +16,21 @@ template <class T>
 struct Symmetric {
   // This rank's copy.
   T* local;
-  // The segment's row of the heap's table, in device memory, written once before any kernel gets it. For each
-  // rank: where this rank maps that rank's segment, minus where it maps its own, modulo 2^64. Then, for each
-  // rank: where that rank maps the segment of this one, minus where this one does.
-  const u64* distances;
+  // A table in device memory with two rows of one entry for each rank, all modulo 2^64. Adding entry r of the first
+  // row to `local` gives this rank's address of rank r's copy. Adding entry r of the second gives rank r's address of
+  // this rank's copy.
+  const u64* peer_offsets;
 
   // The copy of `rank`, which must be in the team.
-  SYMGPU_FN T* peer(u32 rank) const { return reinterpret_cast<T*>(reinterpret_cast<u64>(local) + distances[rank]); }
+  SYMGPU_FN T* peer(u32 rank) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u64>(local) + peer_offsets[rank]);
+  }
 
-  SYMGPU_FN Symmetric operator+(u64 elements) const { return {local + elements, distances}; }
+  SYMGPU_FN Symmetric operator+(u64 elements) const { return {local + elements, peer_offsets}; }
 
   template <class U>
   SYMGPU_FN Symmetric<U> cast() const {
-    return {reinterpret_cast<U*>(local), distances};
+    return {reinterpret_cast<U*>(local), peer_offsets};
   }
 };
 
@@ -72,7 +74,7 @@ struct Team {
   // Whether a kernel of this rank has already seen the team fail.
   SYMGPU_FN bool known_to_have_failed() const { return load_relaxed<Scope::Device>(state.local + GRID_WORDS - 1) != 0; }
 
-  // Asks the host. Such reads queue up, a microsecond or two each, and hold up fences: keep them rare.
+  // Reads the status word in host memory. Each read takes a microsecond or two and delays fences, so keep them rare.
   SYMGPU_FN bool failed() const {
     if (load_relaxed(status) == 0) return false;
     store_relaxed<Scope::Device>(state.local + GRID_WORDS - 1, 1);
