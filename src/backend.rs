@@ -3,7 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use enum_dispatch::enum_dispatch;
 use symgpu_hal::{Error, ErrorKind, Platform, Result};
 
 const VARIABLE: &str = "SYMGPU_BACKEND";
@@ -35,17 +34,23 @@ impl Backend {
 
     /// Its devices, or why there are none. Every call gives the same platform.
     pub fn open(self) -> Result<Platform> {
-        let loader: BuiltIn = match self {
+        let opened = match self {
             #[cfg(feature = "cuda")]
-            Self::Cuda => CudaLoader.into(),
+            Self::Cuda => symgpu_cuda::Cuda::load().map(|cuda| Platform::new(cuda)),
             #[cfg(feature = "rocm")]
-            Self::Rocm => RocmLoader.into(),
+            Self::Rocm => symgpu_rocm::Rocm::load().map(|rocm| Platform::new(rocm)),
             #[cfg(feature = "mock")]
-            Self::Mock => MockLoader.into(),
+            Self::Mock => {
+                static MACHINE: std::sync::OnceLock<Result<Platform>> = std::sync::OnceLock::new();
+                MACHINE.get_or_init(|| symgpu_mock::Mock::new().devices(8).platform()).clone()
+            }
             #[allow(unreachable_patterns, reason = "every feature may be on")]
-            other => NotBuilt(other).into(),
+            _ => {
+                let cause = format!("this program was built without it; turn on symgpu's feature `{self}`");
+                Err(Error::new(ErrorKind::Unavailable, cause))
+            }
         };
-        loader.load().map_err(|error| error.during(format!("open the {self} backend")))
+        opened.map_err(|error| error.during(format!("open the {self} backend")))
     }
 
     /// The backend that `SYMGPU_BACKEND` names, if it is set and not empty.
@@ -100,62 +105,6 @@ fn first_gpu() -> Result<Platform> {
         }
     }
     Err(Error::new(ErrorKind::Unavailable, reasons).during("choose a backend"))
-}
-
-#[enum_dispatch]
-trait Loader {
-    fn load(&self) -> Result<Platform>;
-}
-
-#[enum_dispatch(Loader)]
-enum BuiltIn {
-    #[cfg(feature = "cuda")]
-    Cuda(CudaLoader),
-    #[cfg(feature = "rocm")]
-    Rocm(RocmLoader),
-    #[cfg(feature = "mock")]
-    Mock(MockLoader),
-    NotBuilt,
-}
-
-#[cfg(feature = "cuda")]
-struct CudaLoader;
-
-#[cfg(feature = "cuda")]
-impl Loader for CudaLoader {
-    fn load(&self) -> Result<Platform> {
-        Ok(Platform::new(symgpu_cuda::Cuda::load()?))
-    }
-}
-
-#[cfg(feature = "rocm")]
-struct RocmLoader;
-
-#[cfg(feature = "rocm")]
-impl Loader for RocmLoader {
-    fn load(&self) -> Result<Platform> {
-        Ok(Platform::new(symgpu_rocm::Rocm::load()?))
-    }
-}
-
-#[cfg(feature = "mock")]
-struct MockLoader;
-
-#[cfg(feature = "mock")]
-impl Loader for MockLoader {
-    fn load(&self) -> Result<Platform> {
-        static MACHINE: std::sync::OnceLock<Result<Platform>> = std::sync::OnceLock::new();
-        MACHINE.get_or_init(|| symgpu_mock::Mock::new().devices(8).platform()).clone()
-    }
-}
-
-struct NotBuilt(Backend);
-
-impl Loader for NotBuilt {
-    fn load(&self) -> Result<Platform> {
-        let cause = format!("this program was built without it; turn on symgpu's feature `{}`", self.0);
-        Err(Error::new(ErrorKind::Unavailable, cause))
-    }
 }
 
 #[cfg(test)]

@@ -61,16 +61,38 @@ pub use backend::{Backend, platform, platform_or_mock};
 pub use code::load_code;
 #[cfg(feature = "cuda")]
 pub use symgpu_cuda as cuda;
-pub use symgpu_hal::*;
-pub use symgpu_kernels::*;
+pub use symgpu_hal::{
+    Activation, Argument, AsView, AsViewMut, Buffer, ByValue, DEFAULT_TIMEOUT, Device, DeviceInfo, Error,
+    ErrorKind, Event, Graph, Kernel, Launch, Matmul, Matrix, MatrixElement, MatrixMut, MemoryUsage, Module,
+    NoGrowth, Pinned, Platform, Pod, Priority, Reached, Result, Source, Stream, StreamOptions, Symmetric,
+    Uncached, Uuid, View, ViewMut, Workspace, Zeroable, async_trait, bf16, f16, raw,
+};
+pub use symgpu_kernels::{
+    Algorithm, Collective, Communicator, CommunicatorOptions, Compare, Copies, CopyRange, DataType,
+    Multicasting, OneSided, Reduce, ReduceAs, Reducible, Reduction, SignalOp, Strided, StridedCopy, headers,
+    source_with_header,
+};
 #[cfg(feature = "mock")]
 pub use symgpu_mock::{self as mock, Mock};
 #[cfg(feature = "mpi")]
 pub use symgpu_mpi as mpi;
 #[cfg(feature = "rocm")]
 pub use symgpu_rocm as rocm;
+pub use symgpu_team::{
+    AllocOptions, Bootstrap, DmaOptions, DmaQueue, DmaQueues, Engine, Grid, HeapUsage, Job, MAX_RANKS,
+    Member, Multicast, MulticastBuffer, MulticastMode, MulticastOptions, Signal, SymmetricBuffer, Team,
+    TeamId, TeamOptions, Transport, bootstrap_fn,
+};
 #[doc(no_inline)]
 pub use {bytemuck, half};
+
+/// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
+pub mod extend {
+    pub use symgpu_hal::extend::{
+        Arguments, DiskCache, ErrorState, Held, HostWords, Serial, SymmetricHandle, Usage,
+    };
+    pub use symgpu_team::extend::{Located, Message, Preload, Signature, TeamHandle};
+}
 
 /// The traits whose methods programs call. `use symgpu::prelude::*` brings in no other names.
 pub mod prelude {

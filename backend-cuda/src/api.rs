@@ -108,7 +108,7 @@ const _: () = {
     assert!(size_of::<MemoryOperation>() == size_of::<sys::CUstreamBatchMemOpParams>());
 };
 
-symgpu_hal::function_table! {
+symgpu_driver::function_table! {
     pub(crate) struct Api;
     required {
         fn cuInit(flags: u32);

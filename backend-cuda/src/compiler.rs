@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Compiler, CompilerSymbols, Library, load_once};
+use symgpu_driver::{Compiler, CompilerSymbols, Library, load_once};
 use symgpu_hal::raw::Source;
 use symgpu_hal::{Error, Result};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cudarc::driver::sys::{CUcontext, CUctx_st, CUdevice, CUstreamCaptureMode};
 use parking_lot::Mutex;
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::Ordinal;
 use symgpu_hal::{Error, Result};
 

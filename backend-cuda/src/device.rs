@@ -2,8 +2,8 @@
 
 use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use symgpu_driver::{text_of, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{text_of, written};
 use symgpu_hal::raw::{DeviceInfo, Ordinal, Uuid};
 
 use crate::Cuda;

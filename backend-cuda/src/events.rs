@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+use symgpu_driver::{milliseconds, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{milliseconds, written};
 use symgpu_hal::raw::{Events, Ordinal, RawEvent, RawStream};
 
 use crate::Cuda;

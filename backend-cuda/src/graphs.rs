@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUstreamCaptureStatus::{
     CU_STREAM_CAPTURE_STATUS_ACTIVE, CU_STREAM_CAPTURE_STATUS_NONE,
 };
 use cudarc::driver::sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
-use symgpu_hal::driver::{Undo, drop_owner, leak_owner, written};
+use symgpu_driver::{ScopeGuard, drop_owner, leak_owner, undo, written};
 use symgpu_hal::raw::{Graphs, RawGraph, RawStream};
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -27,16 +27,16 @@ unsafe impl Graphs for Cuda {
         // SAFETY: the stream is live, and the executable does not need the graph that it was made from.
         unsafe {
             let graph = written(|graph| self.api.cuStreamEndCapture(stream.id as _, graph))?;
-            let _destroy = Undo::new(|| self.api.cuGraphDestroy(graph));
+            let _destroy = undo(|| self.api.cuGraphDestroy(graph));
             let executable =
                 written(|executable| self.api.cuGraphInstantiateWithFlags(executable, graph, 0))?;
-            let instantiated = Undo::new(|| self.api.cuGraphExecDestroy(executable));
+            let instantiated = undo(|| self.api.cuGraphExecDestroy(executable));
             // An upload speeds up the first launch, but that launch would wait for a busy stream.
             if (self.api.cuStreamQuery)(stream.id as _) == 0 {
                 self.api.cuGraphUpload(executable, stream.id as _)?;
             }
             self.card(stream.device)?.room.take(room::GRAPH);
-            instantiated.cancel();
+            ScopeGuard::into_inner(instantiated);
             Ok(RawGraph { device: stream.device, id: executable as u64 })
         }
     }
@@ -83,7 +83,7 @@ unsafe impl Graphs for Cuda {
             let (owner, flags) = (leak_owner(owner), CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32);
             let object = written(|object| api.cuUserObjectCreate(object, owner, drop_owner, 1, flags))
                 .inspect_err(|_| drop_owner(owner))?;
-            let _release = Undo::new(|| api.cuUserObjectRelease(object, 1));
+            let _release = undo(|| api.cuUserObjectRelease(object, 1));
             api.cuGraphRetainUserObject(graph, object, 1, 0)
         }
     }

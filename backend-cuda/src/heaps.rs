@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use cudarc::driver::sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-use symgpu_hal::driver::{Undo, written};
+use symgpu_driver::{ScopeGuard, undo, written};
 use symgpu_hal::raw::{Address, Exported, Heaps, Ordinal, RawSegment, Sharing};
 use symgpu_hal::{Error, Result};
 
@@ -25,12 +25,12 @@ impl Cuda {
         // SAFETY: the handle is live, and the range is fresh.
         unsafe {
             let address = written(|address| self.api.cuMemAddressReserve(address, bytes, alignment, 0, 0))?;
-            let reserved = Undo::new(|| self.api.cuMemAddressFree(address, bytes));
+            let reserved = undo(|| self.api.cuMemAddressFree(address, bytes));
             self.api.cuMemMap(address, bytes, 0, handle, 0)?;
-            let mapped = Undo::new(|| self.api.cuMemUnmap(address, bytes));
+            let mapped = undo(|| self.api.cuMemUnmap(address, bytes));
             self.api.cuMemSetAccess(address, bytes, &access, 1)?;
-            mapped.cancel();
-            reserved.cancel();
+            ScopeGuard::into_inner(mapped);
+            ScopeGuard::into_inner(reserved);
             Ok(address)
         }
     }

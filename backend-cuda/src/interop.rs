@@ -9,7 +9,7 @@ pub use cudarc;
 use cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError,
 };
-use symgpu_hal::driver::Undo;
+use symgpu_driver::{ScopeGuard, undo};
 use symgpu_hal::raw::{Address, Graphs, Memory, Ordinal, RawStream};
 use symgpu_hal::{AsView, AsViewMut, Buffer, Device, Error, ErrorKind, Pod, Result, Stream, View, ViewMut};
 
@@ -266,11 +266,11 @@ fn lend_slice<T: Pod, R>(
         // `with_native` notes the use of the memory. The slice is never dropped.
         stream.with_native(&[&memory], |_| unsafe {
             stream.precede_native(native(to))?;
-            let on_panic = Undo::new(|| stream.follow_native(native(to)));
+            let on_panic = undo(|| stream.follow_native(native(to)));
             let mut loan = Loan(None);
             let result = body(loan.0.insert(to.upgrade_device_ptr(memory.address(), memory.len())));
             drop(loan);
-            on_panic.cancel();
+            ScopeGuard::into_inner(on_panic);
             stream.follow_native(native(to)).map(|()| result)
         })?
     })

@@ -33,7 +33,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Library, load_once, unavailable, written};
+use symgpu_driver::{Library, load_once, unavailable, written};
 use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Ordinal};
 use symgpu_hal::{Error, ErrorKind, Result};
 

@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
+use symgpu_driver::{Library, MatmulDialect, MatmulLibrary};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{Library, MatmulDialect, MatmulLibrary};
 use symgpu_hal::raw::{Matmul, MatmulAlgorithm, MatmulOperands, MatmulProblem, Ordinal, RawStream};
 
 use crate::{Cuda, toolkit};

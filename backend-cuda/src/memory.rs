@@ -6,7 +6,7 @@ use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE,
 };
-use symgpu_hal::driver::{Undo, written};
+use symgpu_driver::{ScopeGuard, undo, written};
 use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned};
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -56,10 +56,10 @@ unsafe impl Memory for Cuda {
         // SAFETY: the caller keeps the pages mapped.
         unsafe {
             self.api.cuMemHostRegister_v2(host.as_ptr(), bytes, flags)?;
-            let registered = Undo::new(|| self.api.cuMemHostUnregister(host.as_ptr()));
+            let registered = undo(|| self.api.cuMemHostUnregister(host.as_ptr()));
             let address =
                 written(|address| self.api.cuMemHostGetDevicePointer_v2(address, host.as_ptr(), 0))?;
-            registered.cancel();
+            ScopeGuard::into_inner(registered);
             Ok(RawPinned { host, address })
         }
     }

@@ -10,8 +10,8 @@ use cudarc::driver::sys::CUfunction_attribute::{
 };
 use cudarc::driver::sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
 use cudarc::driver::sys::{CUfunction, CUmodule};
-use symgpu_hal::driver::{
-    Undo, argument_pointers, c_string, no_such_kernel, terminated_image, text_of, written,
+use symgpu_driver::{
+    ScopeGuard, argument_pointers, c_string, no_such_kernel, terminated_image, text_of, undo, written,
 };
 use symgpu_hal::raw::{
     KernelInfo, Launch, Modules, Ordinal, RawArguments, RawKernel, RawModule, RawStream, Source,
@@ -88,9 +88,9 @@ unsafe impl Modules for Cuda {
         })?;
         // SAFETY: the module is live, and nothing has used it.
         unsafe {
-            let loaded = Undo::new(|| self.api.cuModuleUnload(module));
+            let loaded = undo(|| self.api.cuModuleUnload(module));
             self.load_functions(module)?;
-            loaded.cancel();
+            ScopeGuard::into_inner(loaded);
         }
         Ok(RawModule { device, id: module as u64 })
     }

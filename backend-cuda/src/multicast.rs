@@ -1,6 +1,6 @@
 //! Multicast groups in the NVLink switch.
 
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::{Address, Exported, Heaps, Multicast, Ordinal, RawMulticast, RawSegment, Sharing};
 use symgpu_hal::{Error, Result};
 

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use symgpu_driver::{Library, NetworkBackend, NetworkLibrary};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{Library, NetworkBackend, NetworkLibrary};
 use symgpu_hal::raw::Ordinal;
 
 use crate::Cuda;
@@ -22,3 +22,5 @@ impl NetworkBackend for Cuda {
         self.enter_relaxed(device)
     }
 }
+
+symgpu_driver::impl_network!(Cuda);

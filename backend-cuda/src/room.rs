@@ -7,8 +7,8 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use symgpu_driver::{undo, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{Undo, written};
 use symgpu_hal::raw::{Graphs, Launch, Modules, Ordinal, Priority, RawArguments, Streams};
 
 use crate::Cuda;
@@ -54,22 +54,22 @@ impl Cuda {
         // SAFETY: the kernel takes nothing and is never run, and each object is destroyed once, after its last use.
         unsafe {
             let module = self.load_module(device, NOTHING.as_bytes())?;
-            let _unload = Undo::new(|| self.unload_module(module));
+            let _unload = undo(|| self.unload_module(module));
             let (kernel, _) = self.kernel(module, "nothing")?;
             let stream = self.create_stream(device, Priority::Normal)?;
-            let _destroy_stream = Undo::new(|| self.destroy_stream(stream));
+            let _destroy_stream = undo(|| self.destroy_stream(stream));
 
             self.begin_capture(stream)?;
             let launch =
                 |_| self.launch(stream, kernel, &Launch::new(1, 1), RawArguments { bytes: &[], fields: &[] });
             let (captured, mut graph) = ((0..KERNELS_IN_A_FILLER).try_for_each(launch), null_mut());
             api.cuStreamEndCapture(stream.id as _, &mut graph)?;
-            let _destroy_graph = Undo::new(|| api.cuGraphDestroy(graph));
+            let _destroy_graph = undo(|| api.cuGraphDestroy(graph));
             captured?;
 
             let fill = |_| {
                 let filler = written(|filler| api.cuGraphInstantiateWithFlags(filler, graph, 0))?;
-                Ok(Undo::new(move || api.cuGraphExecDestroy(filler)))
+                Ok(undo(move || api.cuGraphExecDestroy(filler)))
             };
             (0..2 * SPARE).map(fill).collect::<Result<Vec<_>>>().map(drop)
         }

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUstreamBatchMemOpType::{
     CU_STREAM_MEM_OP_WAIT_VALUE_64 as WAIT, CU_STREAM_MEM_OP_WRITE_VALUE_64 as WRITE,
 };
 use smallvec::SmallVec;
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::{Address, Direction, Graphs, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
 use symgpu_hal::{Error, Result};
 

@@ -5,9 +5,10 @@
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
-use symgpu_hal::{Result, Team};
+use symgpu_hal::Result;
 use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::{Checks, Mock};
+use symgpu_team::Team;
 
 const SCHEDULES: u32 = 20;
 

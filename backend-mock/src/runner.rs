@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use symgpu_hal::{Error, ErrorKind, Platform, Result, Team};
+use symgpu_hal::{Error, ErrorKind, Platform, Result};
+use symgpu_team::Team;
 
 use crate::faults::Killed;
 use crate::machine::{Panic, State};

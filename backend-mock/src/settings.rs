@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use symgpu_hal::raw::{DeviceInfo, Ordinal, Uuid};
-use symgpu_hal::{Error, Result, TeamOptions};
+use symgpu_hal::{Error, Result};
+use symgpu_team::TeamOptions;
 
 use crate::faults::Fault;
 use crate::stand_in::{KernelCall, StandIn};

@@ -96,7 +96,7 @@ pub(crate) struct Properties {
 
 macro_rules! table {
     (since_5_4 { $(fn $name:ident($($arg:ident: $ty:ty),* $(,)?);)* } newer { $($newer:tt)* }) => {
-        symgpu_hal::function_table! {
+        symgpu_driver::function_table! {
             pub(crate) struct Api;
             required { $(fn $name($($arg: $ty),*);)* $($newer)* }
             optional {}

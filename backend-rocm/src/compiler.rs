@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Compiler, CompilerSymbols, load_once};
+use symgpu_driver::{Compiler, CompilerSymbols, load_once};
 use symgpu_hal::raw::Source;
 use symgpu_hal::{Error, ErrorKind, Result};
 

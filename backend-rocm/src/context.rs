@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::Ordinal;
 use symgpu_hal::{Error, Result};
 

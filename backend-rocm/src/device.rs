@@ -1,7 +1,7 @@
 //! Describing devices.
 
+use symgpu_driver::{text_of, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{text_of, written};
 use symgpu_hal::raw::{DeviceInfo, Ordinal, Uuid};
 
 use crate::Rocm;

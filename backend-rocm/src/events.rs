@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
+use symgpu_driver::{milliseconds, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{milliseconds, written};
 use symgpu_hal::raw::{Events, Ordinal, RawEvent, RawStream};
 
 use crate::Rocm;

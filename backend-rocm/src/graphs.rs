@@ -7,7 +7,7 @@ use std::slice;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Undo, drop_owner, leak_owner, written};
+use symgpu_driver::{ScopeGuard, drop_owner, leak_owner, undo, written};
 use symgpu_hal::raw::{Events, Graphs, RawEvent, RawGraph, RawStream};
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -107,7 +107,7 @@ unsafe impl Graphs for Rocm {
         unsafe {
             let had_stragglers = self.join_stragglers(stream);
             let graph = written(|graph| self.api.hipStreamEndCapture(stream.id as _, graph))?;
-            let _destroy = Undo::new(|| self.api.hipGraphDestroy(graph));
+            let _destroy = undo(|| self.api.hipGraphDestroy(graph));
             if had_stragglers? {
                 let cause = "a stream that joined the capture has unjoined work; wait for it before the end";
                 return Err(Error::new(ErrorKind::InvalidState, cause));
@@ -169,9 +169,9 @@ unsafe impl Graphs for Rocm {
                 self.api.hipUserObjectCreate(object, owner, drop_owner, 1, NO_DESTRUCTOR_SYNC)
             })
             .inspect_err(|_| drop_owner(owner))?;
-            let created = Undo::new(|| self.api.hipUserObjectRelease(object, 1));
+            let created = undo(|| self.api.hipUserObjectRelease(object, 1));
             self.api.hipGraphRetainUserObject(graph, object, 1, MOVE_REFERENCE)?;
-            created.cancel();
+            ScopeGuard::into_inner(created);
             Ok(())
         }
     }

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::{Address, Exported, Heaps, Ordinal, RawSegment, Sharing};
 use symgpu_hal::{Error, Result};
 

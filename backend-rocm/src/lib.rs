@@ -34,7 +34,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{load_once, unavailable, written};
+use symgpu_driver::{load_once, unavailable, written};
 use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Multicast, Ordinal, Source};
 use symgpu_hal::{Error, Result};
 

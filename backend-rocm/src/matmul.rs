@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use symgpu_driver::{MatmulDialect, MatmulLibrary};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{MatmulDialect, MatmulLibrary};
 use symgpu_hal::raw::{Matmul, MatmulAlgorithm, MatmulOperands, MatmulProblem, Ordinal, RawStream};
 
 use crate::Rocm;

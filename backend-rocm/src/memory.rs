@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use symgpu_hal::driver::{Undo, written};
+use symgpu_driver::{ScopeGuard, undo, written};
 use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned};
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -51,9 +51,9 @@ unsafe impl Memory for Rocm {
         // SAFETY: the caller keeps the pages mapped.
         unsafe {
             self.api.hipHostRegister(host.as_ptr(), bytes, REGISTER_PORTABLE | REGISTER_MAPPED)?;
-            let registered = Undo::new(|| self.api.hipHostUnregister(host.as_ptr()));
+            let registered = undo(|| self.api.hipHostUnregister(host.as_ptr()));
             let address = written(|address| self.api.hipHostGetDevicePointer(address, host.as_ptr(), 0))?;
-            registered.cancel();
+            ScopeGuard::into_inner(registered);
             Ok(RawPinned { host, address: address as Address })
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use symgpu_hal::driver::{argument_pointers, c_string, no_such_kernel, terminated_image, written};
+use symgpu_driver::{argument_pointers, c_string, no_such_kernel, terminated_image, written};
 use symgpu_hal::raw::{
     Graphs, KernelInfo, Launch, Modules, Ordinal, RawArguments, RawKernel, RawModule, RawStream, Source,
 };

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use symgpu_driver::{NetworkBackend, NetworkLibrary};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{NetworkBackend, NetworkLibrary};
 use symgpu_hal::raw::Ordinal;
 
 use crate::Rocm;
@@ -24,3 +24,5 @@ impl NetworkBackend for Rocm {
         self.enter_relaxed(device)
     }
 }
+
+symgpu_driver::impl_network!(Rocm);

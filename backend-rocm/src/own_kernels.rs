@@ -3,8 +3,8 @@
 use std::slice;
 
 use bytemuck::Pod;
+use symgpu_driver::{ScopeGuard, undo};
 use symgpu_hal::Result;
-use symgpu_hal::driver::Undo;
 use symgpu_hal::raw::{Launch, Modules, Ordinal, RawArguments, RawKernel, RawStream, Source};
 
 use crate::Rocm;
@@ -30,10 +30,10 @@ impl Rocm {
         // SAFETY: the image is the compiler's, and nothing has used the module when it is unloaded.
         unsafe {
             let module = self.load_module(device, &image)?;
-            let loaded = Undo::new(|| self.unload_module(module));
+            let loaded = undo(|| self.unload_module(module));
             let (word_ops, fill) =
                 (self.kernel(module, "symgpu_word_ops")?.0, self.kernel(module, "symgpu_fill")?.0);
-            loaded.cancel();
+            ScopeGuard::into_inner(loaded);
             Ok(*card.own_kernels.get_or_init(|| OwnKernels { word_ops, fill }))
         }
     }

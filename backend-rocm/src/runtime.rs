@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::driver::{Library, load_once};
+use symgpu_driver::{Library, load_once};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 /// A version as `hipRuntimeGetVersion` counts.

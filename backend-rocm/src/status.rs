@@ -1,6 +1,6 @@
 //! Turning the runtime's statuses into errors.
 
-use symgpu_hal::driver::describe_status;
+use symgpu_driver::describe_status;
 use symgpu_hal::{Error, ErrorKind};
 
 use crate::api::Api;

@@ -1,6 +1,6 @@
 //! Streams, copies and fills.
 
-use symgpu_hal::driver::written;
+use symgpu_driver::written;
 use symgpu_hal::raw::{Address, Direction, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
 use symgpu_hal::{Error, Result};
 

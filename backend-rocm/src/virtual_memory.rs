@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 
+use symgpu_driver::{ScopeGuard, undo, written};
 use symgpu_hal::Result;
-use symgpu_hal::driver::{Undo, written};
 use symgpu_hal::raw::{Address, Ordinal};
 
 use crate::Rocm;
@@ -37,12 +37,12 @@ impl Rocm {
             let address = written(|address| {
                 self.api.hipMemAddressReserve(address, bytes, GRANULARITY, ptr::null_mut(), 0)
             })?;
-            let reserved = Undo::new(|| self.api.hipMemAddressFree(address, bytes));
+            let reserved = undo(|| self.api.hipMemAddressFree(address, bytes));
             self.api.hipMemMap(address, bytes, 0, handle as _, 0)?;
-            let mapped = Undo::new(|| self.api.hipMemUnmap(address, bytes));
+            let mapped = undo(|| self.api.hipMemUnmap(address, bytes));
             self.api.hipMemSetAccess(address, bytes, &access, 1)?;
-            mapped.cancel();
-            reserved.cancel();
+            ScopeGuard::into_inner(mapped);
+            ScopeGuard::into_inner(reserved);
             Ok(address as Address)
         }
     }
@@ -85,9 +85,9 @@ impl Rocm {
         // SAFETY: each object is this function's own, and is given up once.
         unsafe {
             let created = self.create_virtual(device, GRANULARITY)?;
-            let _release = Undo::new(|| self.api.hipMemRelease(created as _));
+            let _release = undo(|| self.api.hipMemRelease(created as _));
             let imported = self.import_virtual(self.export_virtual(created)?.as_fd())?;
-            let _release = Undo::new(|| self.api.hipMemRelease(imported as _));
+            let _release = undo(|| self.api.hipMemRelease(imported as _));
             self.unmap_virtual(self.map_virtual(imported, GRANULARITY, device)?, GRANULARITY)
         }
     }

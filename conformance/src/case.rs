@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use symgpu_hal::{Team, TeamOptions};
+use symgpu_team::{Team, TeamOptions};
 
 use crate::author::{Context, Verdict};
 

@@ -9,7 +9,7 @@ macro_rules! misuse {
     )*};
     (@example $kind:literal, $($line:literal),*) => {
         concat!(
-            "```", $kind, "\nuse symgpu_hal::*;\nuse symgpu_kernels::*;\n",
+            "```", $kind, "\nuse symgpu_hal::*;\nuse symgpu_kernels::*;\nuse symgpu_team::*;\n",
             "fn check(team: &Team, stream: &Stream, kernel: &Kernel) -> Result<()> {\n",
             "let (mut a, mut b) = (stream.zeros::<u32>(8)?, stream.zeros::<u32>(8)?);\n",
             "let mut pinned = stream.device().pinned::<u32>(8)?;\n",

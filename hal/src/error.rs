@@ -56,7 +56,8 @@ pub enum ErrorKind {
 /// A failed call: the operation, the cause and, where there is one, the vendor's code.
 ///
 /// ```
-/// # use symgpu_hal::{Error, ErrorKind, Team};
+/// # use symgpu_hal::{Error, ErrorKind};
+/// # use symgpu_team::Team;
 /// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
 /// let error = platform.device(9).unwrap_err();
 /// assert_eq!((error.kind(), error.operation()), (ErrorKind::InvalidArgument, "Platform::device"));

@@ -7,42 +7,36 @@
 //!   dropped or forgotten, and no drop waits for a device or a peer.
 //! - **Ordering is explicit.** Streams are ordered against each other by [`Event`]s.
 //! - **Nothing hangs.** Every wait has a deadline.
-//!
-//! Items that these pages hide serve symgpu's other crates, and may change in any release.
 
 mod device;
-mod dma;
-#[doc(hidden)]
-pub mod driver;
+mod disk_cache;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod interop;
 mod kernel;
 mod lifetime;
 mod matmul;
 mod memory;
-mod multicast;
 pub mod raw;
 mod stream;
-mod team;
 
 pub use async_trait::async_trait;
 pub use bytemuck::{Pod, Zeroable};
 pub use device::*;
-pub use dma::*;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::*;
 pub use matmul::*;
 pub use memory::*;
-pub use multicast::*;
 pub use raw::{DeviceInfo, Launch, Priority, Source, Uuid};
 pub use stream::*;
-pub use team::*;
 
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
 pub mod extend {
+    pub use crate::disk_cache::DiskCache;
     pub use crate::kernel::arguments::Arguments;
-    pub use crate::lifetime::{Fate, Held, Serial, Usage};
+    pub use crate::lifetime::{ErrorState, Held, Serial, Usage};
+    pub use crate::memory::symmetric::SymmetricHandle;
     pub use crate::memory::words::HostWords;
-    pub use crate::team::for_libraries::*;
 }

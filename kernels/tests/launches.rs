@@ -1,8 +1,9 @@
 //! Which kernels a call launches. Results alone cannot show that a fast path was taken.
 
-use symgpu_hal::{Result, Stream, Team, TeamOptions, bf16};
+use symgpu_hal::{Result, Stream, bf16};
 use symgpu_kernels::{Algorithm, Communicator, CommunicatorOptions, DeviceCode, Multicasting, Reduce};
 use symgpu_mock::{Mock, OperationKind};
+use symgpu_team::{Team, TeamOptions};
 
 const SMALL: usize = 8;
 

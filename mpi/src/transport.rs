@@ -9,7 +9,8 @@ use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use symgpu_hal::{Error, ErrorKind, Platform, Result, Team, TeamOptions, Transport};
+use symgpu_hal::{Error, ErrorKind, Platform, Result};
+use symgpu_team::{Team, TeamOptions, Transport};
 
 use crate::library::{check, require_this_thread, with_mpi};
 

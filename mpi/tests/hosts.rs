@@ -4,12 +4,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use symgpu_conformance::{Case, Outcome};
-use symgpu_hal::{ErrorKind, Platform, Result, Team, TeamOptions};
+use symgpu_hal::{ErrorKind, Platform, Result};
 use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::Mock;
 use symgpu_mpi::mpi::topology::{Color, SimpleCommunicator};
 use symgpu_mpi::mpi::traits::{Communicator as _, CommunicatorCollectives as _};
 use symgpu_mpi::mpi::{self, Threading};
+use symgpu_team::{Team, TeamOptions};
 
 fn main() -> Result<ExitCode> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();

@@ -4,9 +4,10 @@
 
 mod meter;
 
-use symgpu_hal::{Launch, Result, Team};
+use symgpu_hal::{Launch, Result};
 use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::{Checks, Mock};
+use symgpu_team::Team;
 
 const ELEMENTS: usize = 1 << 18;
 const THREADS: usize = 256;

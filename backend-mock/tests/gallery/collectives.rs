@@ -1,8 +1,9 @@
 //! Mistakes in using the library's one-sided operations and collectives.
 
-use symgpu_hal::{ErrorKind, Team};
+use symgpu_hal::ErrorKind;
 use symgpu_kernels::{Communicator, Compare, OneSided, Reduce, SignalOp};
 use symgpu_mock::{Cause, DeadlockCause, Mock};
+use symgpu_team::Team;
 
 use crate::{Expect, counting, exhibit, exhibit_in_some_schedules};
 

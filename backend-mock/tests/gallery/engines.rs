@@ -1,8 +1,9 @@
 //! DMA queues and multicast. The kernels' bugs are in engines_multimem.cu.
 
-use symgpu_hal::{DmaQueues, Launch};
+use symgpu_hal::Launch;
 use symgpu_kernels::{Compare, Multicasting, OneSided};
 use symgpu_mock::{Cause, Mock};
+use symgpu_team::DmaQueues;
 
 use crate::{Expect, counting, exhibit, exhibit_in_some_schedules, launch, load};
 

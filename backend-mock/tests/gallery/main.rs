@@ -12,8 +12,9 @@ mod one_device;
 mod streams;
 mod two_ranks;
 
-use symgpu_hal::{Argument, Launch, Module, Result, Stream, Team};
+use symgpu_hal::{Argument, Launch, Module, Result, Stream};
 use symgpu_mock::{Cause, DeadlockCause, Finding, MemoryErrorKind, Mock};
+use symgpu_team::Team;
 
 const ONE_DEVICE: &str = include_str!("one_device.ptx");
 const TWO_RANKS: &str = include_str!("two_ranks.ptx");

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use symgpu_hal::extend::HostWords;
-use symgpu_hal::{Launch, Result, Stream, StreamOptions, Team};
+use symgpu_hal::{Launch, Result, Stream, StreamOptions};
 use symgpu_mock::{Cause, Finding, Mock};
+use symgpu_team::Team;
 
 use crate::{Expect, ONE_DEVICE, TWO_RANKS, counting, exhibit, launch, load};
 

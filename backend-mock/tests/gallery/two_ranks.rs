@@ -1,7 +1,8 @@
 //! Kernels that signal between ranks. The bugs are in two_ranks.cu.
 
-use symgpu_hal::{Launch, Team};
+use symgpu_hal::Launch;
 use symgpu_mock::{Cause, Finding, Mock};
+use symgpu_team::Team;
 
 use crate::{Expect, TWO_RANKS, counting, exhibit, exhibit_in_some_schedules, launch, load};
 

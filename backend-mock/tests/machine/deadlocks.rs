@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use symgpu_hal::raw::WordOp;
-use symgpu_hal::{ErrorKind, Launch, Platform, Result, TeamOptions};
+use symgpu_hal::{ErrorKind, Launch, Platform, Result};
 use symgpu_mock::{Checks, Deadlock, DeadlockCause, Finding, Mock};
+use symgpu_team::TeamOptions;
 
 use crate::support::*;
 

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use symgpu_hal::{ErrorKind, Result, Team};
+use symgpu_hal::{ErrorKind, Result};
 use symgpu_kernels::{Communicator, Reduce};
 use symgpu_mock::{Call, Fault, Mock, MockBackend};
+use symgpu_team::Team;
 
 use crate::support::*;
 

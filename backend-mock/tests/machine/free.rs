@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use symgpu_hal::extend::HostWords;
 use symgpu_hal::raw::{Exported, Sharing, WordOp};
-use symgpu_hal::{ErrorKind, Launch, Result, Team, TeamId};
+use symgpu_hal::{ErrorKind, Launch, Result};
 use symgpu_mock::{Checks, Finding, Mock, MockBackend};
+use symgpu_team::{Team, TeamId};
 
 use crate::multicast::{BYTES, Member, load_sum, store_own};
 use crate::support::*;
@@ -108,8 +109,9 @@ fn two_processes_share_atomics_signals_and_multicast() -> Result<()> {
             let mut command = child("free::two_processes_share_atomics_signals_and_multicast");
             process =
                 Some(command.envs(id.environment(1, 2)).stdin(exported.descriptor.unwrap()).spawn().unwrap());
-            team =
-                symgpu_hal::TeamOptions::new().timeout(Duration::from_secs(60)).join(&platform, &id, 0, 2)?;
+            team = symgpu_team::TeamOptions::new()
+                .timeout(Duration::from_secs(60))
+                .join(&platform, &id, 0, 2)?;
             team.all_gather_bytes(&exported.bytes)?;
         }
         backend.add_multicast_device(group, team.rank())?;

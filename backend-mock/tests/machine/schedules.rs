@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
-use symgpu_hal::{Error, ErrorKind, Launch, Platform, Result, Team, TeamOptions};
+use symgpu_hal::{Error, ErrorKind, Launch, Platform, Result};
 use symgpu_kernels::{Communicator, OneSided, Reduce};
 use symgpu_mock::{Cause, Checks, Finding, Mock};
+use symgpu_team::{Team, TeamOptions};
 
 use crate::support::*;
 

@@ -1,8 +1,9 @@
 //! The log and the timeline.
 
 use serde_json::Value;
-use symgpu_hal::{Result, StreamOptions, Team};
+use symgpu_hal::{Result, StreamOptions};
 use symgpu_mock::{Mock, OperationKind};
+use symgpu_team::Team;
 
 use crate::support::*;
 

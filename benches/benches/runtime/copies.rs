@@ -2,9 +2,9 @@
 
 use criterion::Criterion;
 use cudarc::driver::{result, sys};
-use symgpu::driver::Library;
 use symgpu::prelude::*;
 use symgpu::{Copies, CopyRange, Pod, StridedCopy};
+use symgpu_driver::Library;
 
 use crate::contest::Contest;
 use crate::{Gpu, Outcome, random};

@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use symgpu_hal::{Device, Platform, Pod, Result, Stream, StreamOptions, TeamOptions};
+use symgpu_hal::{Device, Platform, Pod, Result, Stream, StreamOptions};
+use symgpu_team::TeamOptions;
 
 use super::{Verdict, skip};
 use crate::run::{self, Request};

@@ -15,6 +15,7 @@ pub(crate) use std::time::Duration;
 
 pub(crate) use symgpu_hal::*;
 pub(crate) use symgpu_kernels::*;
+pub(crate) use symgpu_team::*;
 
 pub(crate) use self::context::Context;
 pub(crate) use self::expect::{ExpectError, Mentions, expect_same};

@@ -5,7 +5,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::{Error, Platform, Result, Team};
+use symgpu_hal::{Error, Platform, Result};
+use symgpu_team::Team;
 
 use super::{Reply, Request};
 use crate::author::{Context, Stop, Verdict};

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use symgpu_hal::{Platform, Result, Team, TeamId, TeamOptions};
+use symgpu_hal::{Platform, Result};
+use symgpu_team::{Team, TeamId, TeamOptions};
 
 use super::{ProcessRank, Request, catch, execute};
 use crate::author::{Context, Stop, skip};

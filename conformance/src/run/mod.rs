@@ -11,7 +11,7 @@ mod worker;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use symgpu_hal::TeamId;
+use symgpu_team::TeamId;
 
 pub(crate) use execute::catch;
 pub(crate) use pool::WorkerPool;

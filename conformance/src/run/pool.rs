@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use parking_lot::Mutex;
-use symgpu_hal::TeamId;
+use symgpu_team::TeamId;
 
 use super::{Message, ProcessRank, Reply, Request, WORKER_VARIABLE};
 use crate::author::Stop;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::path::{Path, PathBuf};
 use std::{fs, slice};
 
-use symgpu_hal::driver::{Compiler, CompilerSymbols, Library};
+use symgpu_driver::{Compiler, CompilerSymbols, Library};
 use symgpu_hal::raw::Source;
 
 use crate::driver::{Out, Reply, Vendor, require};

@@ -60,7 +60,6 @@ impl Device {
     /// The one `T` of this device, made on first use: a place for a library's kernels or plans.
     ///
     /// A `T` may hold buffers, modules and kernels. One that holds a `Device` or a `Stream` is never dropped.
-    #[doc(hidden)]
     pub fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let mut extensions = self.0.extensions.lock();
         if let Some(found) = extensions.iter().find_map(|any| any.clone().downcast().ok()) {

@@ -54,7 +54,7 @@ pub(crate) fn stoppable(body: Box<dyn FnOnce() + Send>) -> Box<dyn FnOnce() + Se
 
 /// Never returns, on one of the library's threads, once the process has begun to exit.
 #[inline]
-pub(crate) fn stop_if_exiting() {
+pub fn stop_if_exiting() {
     if IS_EXITING.load(Ordering::SeqCst) && IS_SERVICE.get() {
         RUNNING.fetch_sub(1, Ordering::SeqCst);
         loop {

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::streams::finally;
 use crate::lifetime::{Place, Reach, Uses};
-use crate::memory::allocation::{Allocation, bytes_of};
+use crate::memory::allocation::{Allocation, size_in_bytes};
 use crate::raw::{Address, Ordinal, RawStream};
 use crate::{Buffer, Device, Error, ErrorKind, Platform, Pod, Result, Stream, View, ViewMut};
 
@@ -18,7 +18,7 @@ struct Lender {
 impl Drop for Lender {
     fn drop(&mut self) {
         let owner = self.owner.take();
-        self.platform.free_after(Uses::default(), Reach::Card(self.device), move |_| {
+        self.platform.free_after(Uses::default(), Reach::Device(self.device), move |_| {
             drop(owner);
             Ok(())
         });
@@ -26,7 +26,7 @@ impl Drop for Lender {
 }
 
 fn checked_size<T>(address: Address, len: usize) -> Result<usize> {
-    let (bytes, align) = (bytes_of::<T>(len)?, align_of::<T>());
+    let (bytes, align) = (size_in_bytes::<T>(len)?, align_of::<T>());
     let is_valid =
         address != 0 && address.is_multiple_of(align as u64) && address.checked_add(bytes as u64).is_some();
     if bytes > 0 && !is_valid {

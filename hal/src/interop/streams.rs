@@ -139,9 +139,8 @@ fn across_a_capture() -> Error {
 
 /// Runs `body`, and then `after` even if it panics. The first error is the one returned.
 pub(super) fn finally<R>(body: impl FnOnce() -> Result<R>, after: impl Fn() -> Result<()>) -> Result<R> {
-    let on_panic = crate::driver::Undo::new(&after);
+    let _on_panic = scopeguard::guard_on_unwind((), |()| drop(after()));
     let result = body();
-    on_panic.cancel();
     let ended = after();
     result.and_then(|value| ended.map(|()| value))
 }

@@ -170,7 +170,7 @@ impl Drop for Loaded {
         let raw = self.raw;
         // SAFETY: `Held` drops this once no kernel, queued work or graph uses the module.
         let unload = move |backend: &dyn Backend| unsafe { backend.unload_module(raw) };
-        self.platform.free_after(Uses::default(), Reach::Card(raw.device), unload);
+        self.platform.free_after(Uses::default(), Reach::Device(raw.device), unload);
     }
 }
 

@@ -18,8 +18,8 @@ const NAP: Duration = Duration::from_micros(200);
 
 /// Whose kernels a free may wait for.
 #[derive(Clone, Copy)]
-pub(crate) enum Reach {
-    Card(Ordinal),
+pub enum Reach {
+    Device(Ordinal),
     /// Every card's: pinned memory and segments are mapped on all of them.
     Everywhere,
 }
@@ -123,7 +123,7 @@ impl Cleanup {
 
     fn within(&self, reach: Reach) -> &[CardActivity] {
         match reach {
-            Reach::Card(device) => &self.cards[device..=device],
+            Reach::Device(device) => &self.cards[device..=device],
             Reach::Everywhere => &self.cards,
         }
     }
@@ -232,7 +232,7 @@ fn log_shortage(result: Result<()>) {
 }
 
 /// A release has no caller to return its error to.
-pub(crate) fn log_failure(result: Result<()>) {
+pub fn log_failure(result: Result<()>) {
     if let Err(error) = result {
         tracing::warn!(%error, "a resource could not be released");
     }

@@ -11,7 +11,7 @@ use super::{Timeline, UseLog};
 /// Rung by each piece of work that [names](super::Usage::ring) it. Sleeping on it blocks outside
 /// [`Host::wait`](crate::raw::Host::wait), so a simulator's threads have none.
 #[derive(Default)]
-pub(crate) struct Doorbell {
+pub struct Doorbell {
     callers: UseLog,
     /// Such work is in another library's graph, whose launches we do not see.
     has_unseen_callers: AtomicBool,

@@ -11,8 +11,7 @@ use crate::Result;
 ///
 /// A wait for such work, or for work ordered after it, returns the failure. Streams keep their fates until
 /// then, so a fate should own little.
-#[doc(hidden)]
-pub trait Fate: Send + Sync {
+pub trait ErrorState: Send + Sync {
     /// The first failure, if there is one. This is polled, so it is quick and never blocks.
     fn check(&self) -> Result<()>;
 
@@ -28,7 +27,7 @@ pub trait Fate: Send + Sync {
 pub(crate) struct Watchlist(Mutex<Vec<Watched>>);
 
 struct Watched {
-    fate: Arc<dyn Fate>,
+    fate: Arc<dyn ErrorState>,
     /// The last work that depends on it.
     number: u64,
     reported: bool,
@@ -42,7 +41,7 @@ impl Watched {
 
 impl Watchlist {
     #[inline]
-    pub fn add(&self, fate: &Arc<dyn Fate>, number: u64) {
+    pub fn add(&self, fate: &Arc<dyn ErrorState>, number: u64) {
         let mut list = self.0.lock();
         match list.iter_mut().find(|watched| Arc::ptr_eq(&watched.fate, fate)) {
             Some(watched) => watched.number = number.max(watched.number),
@@ -50,7 +49,7 @@ impl Watchlist {
         }
     }
 
-    pub fn fates(&self) -> Vec<Arc<dyn Fate>> {
+    pub fn fates(&self) -> Vec<Arc<dyn ErrorState>> {
         // Dropping a fate can release memory, so that happens outside the lock.
         let _forgiven: Vec<_>;
         let mut list = self.0.lock();
@@ -59,7 +58,7 @@ impl Watchlist {
     }
 
     /// Notes that a caller has been told of this fate's failure.
-    pub fn reported(&self, fate: &Arc<dyn Fate>) {
+    pub fn reported(&self, fate: &Arc<dyn ErrorState>) {
         for watched in self.0.lock().iter_mut().filter(|watched| Arc::ptr_eq(&watched.fate, fate)) {
             watched.reported = true;
         }

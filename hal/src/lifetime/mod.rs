@@ -17,13 +17,14 @@ mod turnstile;
 mod usage;
 mod uses;
 
-pub(crate) use cleanup::{Cleanup, Reach, log_failure};
-pub(crate) use doorbell::Doorbell;
-pub use fate::Fate;
+pub(crate) use cleanup::Cleanup;
+pub use cleanup::{Reach, log_failure};
+pub use doorbell::Doorbell;
+pub use fate::ErrorState;
 pub use held::Held;
 pub(crate) use recording::{Recorded, Recording};
 pub use serial::Serial;
-pub(crate) use timeline::{Timeline, TimelineState};
+pub use timeline::{Timeline, TimelineState};
 pub(crate) use turnstile::Turnstile;
 pub use usage::Usage;
 pub(crate) use usage::{Place, Resource};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Doorbell, Fate, Serial, Timeline, Usage};
+use super::{Doorbell, ErrorState, Serial, Timeline, Usage};
 use crate::memory::allocation::Allocation;
 use crate::raw::RawStream;
 use crate::{AsView, Result, Stream};
@@ -31,7 +31,7 @@ struct Progress {
 #[derive(Default)]
 pub(crate) struct Recorded {
     kept: FxHashMap<usize, Arc<dyn Any + Send + Sync>>,
-    fates: Vec<Arc<dyn Fate>>,
+    fates: Vec<Arc<dyn ErrorState>>,
     serials: Vec<Serial>,
     doorbell: Option<Arc<Doorbell>>,
     waits: bool,

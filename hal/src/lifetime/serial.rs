@@ -12,7 +12,6 @@ use super::Timeline;
 /// It is for state that a library hides from its users, such as a communicator's scratch memory, which they
 /// cannot know to protect with an event. It costs nothing while the work stays on one stream.
 #[derive(Clone, Default)]
-#[doc(hidden)]
 pub struct Serial(pub(super) Arc<Mutex<Option<LastWork>>>);
 
 type LastWork = (Arc<Timeline>, u64);

@@ -26,7 +26,7 @@ const BACKLOG: u64 = 512;
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 
 /// A stream's work, numbered from 1.
-pub(crate) struct Timeline {
+pub struct Timeline {
     pub platform: Platform,
     pub raw: RawStream,
     /// Names it to a checker. An address could be a dead stream's; an odd number is no address.
@@ -41,12 +41,12 @@ pub(crate) struct Timeline {
     pub(super) exposed: AtomicBool,
     /// Held while work is queued, which can block on a full stream. Pollers therefore only try it.
     pub state: Mutex<TimelineState>,
-    pub watchlist: Watchlist,
-    pub turnstile: Arc<Turnstile>,
+    pub(crate) watchlist: Watchlist,
+    pub(crate) turnstile: Arc<Turnstile>,
 }
 
 #[derive(Default)]
-pub(crate) struct TimelineState {
+pub struct TimelineState {
     pub submitted: u64,
     /// Until this work has passed, the stream may be full.
     full_until: u64,
@@ -64,7 +64,7 @@ pub(crate) struct TimelineState {
 }
 
 impl TimelineState {
-    pub fn recording(&self) -> Option<&Arc<Recording>> {
+    pub(crate) fn recording(&self) -> Option<&Arc<Recording>> {
         self.recording.as_ref()
     }
 
@@ -280,7 +280,7 @@ impl Timeline {
     }
 
     /// Starts or ends this stream's part in a capture. Earlier work must have been [marked](Self::mark).
-    pub fn set_recording(&self, state: &mut TimelineState, recording: Option<Arc<Recording>>) {
+    pub(crate) fn set_recording(&self, state: &mut TimelineState, recording: Option<Arc<Recording>>) {
         self.capturing.store(recording.is_some(), Ordering::Release);
         state.recording = recording;
     }

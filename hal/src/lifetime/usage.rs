@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use smallvec::SmallVec;
 
 use super::timeline::MARK_EVERY;
-use super::{Doorbell, Fate, Held, Serial, Timeline, TimelineState, UseLog};
+use super::{Doorbell, ErrorState, Held, Serial, Timeline, TimelineState, UseLog};
 use crate::raw::Ordinal;
 use crate::{Error, ErrorKind, Platform, Pod, Result, View};
 
@@ -68,7 +68,7 @@ impl<'a> Kept<'a> {
 #[derive(Default)]
 pub struct Usage<'a> {
     pub(super) kept: SmallVec<[Kept<'a>; 8]>,
-    pub(super) fates: SmallVec<[&'a Arc<dyn Fate>; 2]>,
+    pub(super) fates: SmallVec<[&'a Arc<dyn ErrorState>; 2]>,
     pub(super) serials: SmallVec<[&'a Serial; 2]>,
     pub(super) doorbell: Option<&'a Arc<Doorbell>>,
     pub(super) waits: bool,
@@ -97,8 +97,7 @@ impl<'a> Usage<'a> {
     }
 
     /// The work's results are good only if `fate` has not failed. Once it has, the work is refused.
-    #[doc(hidden)]
-    pub fn depend_on(&mut self, fate: &'a Arc<dyn Fate>) -> &mut Self {
+    pub fn depend_on(&mut self, fate: &'a Arc<dyn ErrorState>) -> &mut Self {
         self.fates.push(fate);
         self
     }
@@ -110,7 +109,6 @@ impl<'a> Usage<'a> {
     }
 
     /// The work runs after all earlier work that named `serial`.
-    #[doc(hidden)]
     pub fn serialize(&mut self, serial: &'a Serial) -> &mut Self {
         if let Err(index) = self.serials.binary_search_by_key(&serial.key(), |named| named.key()) {
             self.serials.insert(index, serial);

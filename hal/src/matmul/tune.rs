@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::driver::DiskCache;
+use crate::disk_cache::DiskCache;
 use crate::lifetime::Usage;
 use crate::raw::{MatmulAlgorithm, MatmulOperands, MatmulProblem, MatrixLayout};
 use crate::{AsView, Buffer, Device, Error, ErrorKind, Result, Stream, Uncached};

@@ -6,18 +6,19 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::pool::{Block, Pool};
+use crate::extend::SymmetricHandle;
 use crate::lifetime::{Place, Resource, UseLog, Uses};
-use crate::raw::{ALIGNMENT, Address};
+use crate::raw::{ALIGNMENT, Address, Ordinal};
 use crate::{Error, Platform, Result};
 
 /// A range of memory with the work that uses it. Buffers and graphs share it.
-pub(crate) struct Allocation {
+pub struct Allocation {
     /// For pooled memory, a copy of the pool's handle that holds no share: two atomic updates fewer.
     pub platform: ManuallyDrop<Platform>,
     pub address: Address,
     pub bytes: usize,
-    pub place: Place,
-    pub uses: UseLog,
+    pub(crate) place: Place,
+    pub(crate) uses: UseLog,
     origin: Origin,
 }
 
@@ -26,12 +27,12 @@ enum Origin {
     /// Lent for the length of a call.
     Scoped,
     Pool(Arc<Pool>, Block),
-    /// Dropped once the uses are over.
-    Owner(Box<dyn Any + Send + Sync>),
+    /// Dropped once the uses are over. Symmetric memory also has the address of its peer offsets.
+    Owner(Box<dyn Any + Send + Sync>, Option<Address>),
 }
 
 impl Allocation {
-    pub fn empty(platform: &Platform, place: Place) -> Arc<Self> {
+    pub(crate) fn empty(platform: &Platform, place: Place) -> Arc<Self> {
         Self::new(platform, 0, 0, place, Origin::None)
     }
 
@@ -53,14 +54,37 @@ impl Allocation {
     /// # Safety
     ///
     /// The range is valid in `place` for as long as `owner` lives.
-    pub unsafe fn owned(
+    pub(crate) unsafe fn owned(
         platform: &Platform,
         address: Address,
         bytes: usize,
         place: Place,
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
-        Self::new(platform, address, bytes, place, Origin::Owner(Box::new(owner)))
+        Self::new(platform, address, bytes, place, Origin::Owner(Box::new(owner), None))
+    }
+
+    /// As [`owned`](Self::owned), for device memory of which other ranks have copies.
+    ///
+    /// # Safety
+    ///
+    /// The range and its table of peer offsets are valid on `device` for as long as `owner` lives.
+    pub unsafe fn symmetric(
+        platform: &Platform,
+        start: SymmetricHandle,
+        bytes: usize,
+        device: Ordinal,
+        owner: impl Any + Send + Sync,
+    ) -> Arc<Self> {
+        let origin = Origin::Owner(Box::new(owner), Some(start.peer_offsets));
+        Self::new(platform, start.local, bytes, Place::Device(device), origin)
+    }
+
+    pub(crate) fn peer_offsets(&self) -> Option<Address> {
+        match self.origin {
+            Origin::Owner(_, peer_offsets) => peer_offsets,
+            _ => None,
+        }
     }
 
     /// Memory that no graph may use.
@@ -68,7 +92,12 @@ impl Allocation {
     /// # Safety
     ///
     /// The range is valid in `place` until the work that uses the result is done.
-    pub unsafe fn scoped(platform: &Platform, address: Address, bytes: usize, place: Place) -> Arc<Self> {
+    pub(crate) unsafe fn scoped(
+        platform: &Platform,
+        address: Address,
+        bytes: usize,
+        place: Place,
+    ) -> Arc<Self> {
         Self::new(platform, address, bytes, place, Origin::Scoped)
     }
 
@@ -79,7 +108,7 @@ impl Allocation {
 
     pub fn owner<O: Any>(&self) -> Option<&O> {
         match &self.origin {
-            Origin::Owner(owner) => owner.downcast_ref(),
+            Origin::Owner(owner, _) => owner.downcast_ref(),
             _ => None,
         }
     }
@@ -126,7 +155,7 @@ impl Drop for Allocation {
         match mem::replace(&mut self.origin, Origin::None) {
             Origin::None | Origin::Scoped => {}
             Origin::Pool(pool, block) => return pool.give_back(block, uses),
-            Origin::Owner(owner) => self.platform.after(uses, move || drop(owner)),
+            Origin::Owner(owner, _) => self.platform.after(uses, move || drop(owner)),
         }
         // SAFETY: memory that is not pooled has a share of its own, which nothing uses after this.
         unsafe { ManuallyDrop::drop(&mut self.platform) };
@@ -135,7 +164,7 @@ impl Drop for Allocation {
 
 /// The size of `len` elements, or why no buffer can hold them.
 #[inline]
-pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
+pub fn size_in_bytes<T>(len: usize) -> Result<usize> {
     let (size, align) = (size_of::<T>(), align_of::<T>());
     if align > ALIGNMENT {
         return Err(Error::invalid(format!(

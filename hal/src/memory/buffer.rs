@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::allocation::{Allocation, bytes_of};
+use super::allocation::{Allocation, size_in_bytes};
 use super::pool::Space;
-use super::view::buffer_basics;
+use crate::buffer_basics;
 use crate::lifetime::Timeline;
 use crate::{Device, Pod, Result, Stream};
 
@@ -38,7 +38,7 @@ impl<T: Pod> Buffer<T> {
 
     #[inline]
     fn allocate(device: &Device, len: usize, stream: Option<&Arc<Timeline>>) -> Result<Self> {
-        Ok(Self::from_allocation(device.pool(Space::Device).allocate(bytes_of::<T>(len)?, stream)?, len))
+        Ok(Self::from_allocation(device.pool(Space::Device).allocate(size_in_bytes::<T>(len)?, stream)?, len))
     }
 }
 

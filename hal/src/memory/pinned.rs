@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::allocation::{Allocation, bytes_of};
+use super::allocation::{Allocation, size_in_bytes};
 use super::pool::{Pool, Space};
-use super::view::buffer_basics;
+use crate::buffer_basics;
 use crate::{Device, Error, ErrorKind, Pod, Result};
 
 /// Elements in pinned host memory. Copies to and from it run at the bus's speed and do not hold up the host.
@@ -59,7 +59,7 @@ impl<T: Pod> Pinned<T> {
     }
 
     fn from_pool(pool: &Arc<Pool>, len: usize) -> Result<Self> {
-        let allocation = pool.allocate(bytes_of::<T>(len)?, None)?;
+        let allocation = pool.allocate(size_in_bytes::<T>(len)?, None)?;
         Ok(Self { allocation, len, pool: pool.clone(), element: PhantomData })
     }
 

@@ -263,7 +263,7 @@ impl Pool {
 
     fn release(&self, block: Block, uses: Uses) {
         let device = self.device;
-        let reach = if self.space == Space::Device { Reach::Card(device) } else { Reach::Everywhere };
+        let reach = if self.space == Space::Device { Reach::Device(device) } else { Reach::Everywhere };
         // SAFETY: no buffer or graph holds the block, and this runs once its queued uses are over.
         self.platform.free_after(uses, reach, move |backend| unsafe {
             match block.memory {

@@ -265,6 +265,8 @@ impl<T: Pod> fmt::Debug for ViewMut<'_, T> {
 }
 
 /// Gives a type with the fields `allocation` and `len` all that buffers have in common.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! buffer_basics {
     ($buffer:ident) => {
         impl<T: $crate::Pod> $buffer<T> {
@@ -291,7 +293,7 @@ macro_rules! buffer_basics {
                 &mut self,
                 range: impl std::ops::RangeBounds<usize>,
             ) -> $crate::Result<$crate::ViewMut<'_, T>> {
-                self.slice(range).map($crate::ViewMut::new)
+                self.slice(range).map($crate::internal::ViewMutInternals::new)
             }
 
             /// Names it in the mock's reports.
@@ -302,20 +304,20 @@ macro_rules! buffer_basics {
             }
         }
 
-        impl<T> $crate::memory::view::Readable<T> for $buffer<T> {}
-        impl<T> $crate::memory::view::Writable for $buffer<T> {}
+        impl<T> $crate::internal::Readable<T> for $buffer<T> {}
+        impl<T> $crate::internal::Writable for $buffer<T> {}
 
         impl<T: $crate::Pod> $crate::AsView<T> for $buffer<T> {
             #[inline]
             fn view(&self) -> $crate::View<'_, T> {
-                $crate::View::new(&self.allocation, self.len)
+                $crate::internal::ViewInternals::new(&self.allocation, self.len)
             }
         }
 
         impl<T: $crate::Pod> $crate::AsViewMut<T> for $buffer<T> {
             #[inline]
             fn view_mut(&mut self) -> $crate::ViewMut<'_, T> {
-                $crate::ViewMut::new($crate::AsView::view(self))
+                $crate::internal::ViewMutInternals::new($crate::AsView::view(self))
             }
         }
 
@@ -334,5 +336,3 @@ macro_rules! buffer_basics {
         }
     };
 }
-
-pub(crate) use buffer_basics;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::allocation::{Allocation, bytes_of};
+use super::allocation::{Allocation, size_in_bytes};
 use super::pool::Space;
 use crate::extend::{Arguments, Held, Usage};
 use crate::raw::Address;
@@ -16,7 +16,6 @@ use crate::{Argument, Device, Result};
 /// across the bus are not offered everywhere. As an argument, it is a pointer to the first word.
 // Held, so that work on the words does not pay for the marker that other pinned memory gets.
 #[derive(Clone)]
-#[doc(hidden)]
 pub struct HostWords(Held<Arc<Allocation>>);
 
 impl HostWords {
@@ -24,7 +23,7 @@ impl HostWords {
     #[track_caller]
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         device.platform().call("HostWords::new", || {
-            let memory = device.pool(Space::Pinned).allocate(bytes_of::<u64>(len)?, None)?;
+            let memory = device.pool(Space::Pinned).allocate(size_in_bytes::<u64>(len)?, None)?;
             let words = Self(Held::new(device.platform(), memory));
             words.atomics().iter().for_each(|word| word.store(0, Ordering::Release));
             if len > 0 {

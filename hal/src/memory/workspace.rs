@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::allocation::{Allocation, bytes_of};
+use super::allocation::{Allocation, size_in_bytes};
 use super::pool::Space;
 use crate::{Buffer, Device, Error, ErrorKind, Pod, Result};
 
@@ -65,7 +65,7 @@ impl Workspace {
     #[track_caller]
     pub fn buffer<T: Pod>(&self, name: &str, len: usize) -> Result<Buffer<T>> {
         self.device.platform().call("Workspace::buffer", || {
-            let bytes = bytes_of::<T>(len)?;
+            let bytes = size_in_bytes::<T>(len)?;
             if let Some(memory) = self.state.lock().find(name, bytes)? {
                 return Ok(Buffer::from_allocation(memory, len));
             }

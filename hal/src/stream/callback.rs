@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::queue::during_capture;
-use crate::extend::{Fate, HostWords, Usage};
+use crate::extend::{ErrorState, HostWords, Usage};
 use crate::raw::WordOp;
 use crate::{Error, ErrorKind, Event, Result, Stream};
 
@@ -20,7 +20,7 @@ pub(super) struct Gate {
     has_panicked: AtomicBool,
 }
 
-impl Fate for Gate {
+impl ErrorState for Gate {
     fn check(&self) -> Result<()> {
         if !self.has_panicked.load(Ordering::Acquire) {
             return Ok(());
@@ -49,7 +49,7 @@ impl Stream {
         self.platform().call("Stream::callback", || {
             self.refuse_capture()?;
             let (timeline, gate) = (self.timeline(), self.gate()?);
-            let fate: Arc<dyn Fate> = gate.clone();
+            let fate: Arc<dyn ErrorState> = gate.clone();
             let mut usage = Usage::new();
             gate.passed.add_to(usage.may_wait().depend_on(&fate));
             let mut before = None;

@@ -82,11 +82,11 @@ impl Stream {
     }
 }
 
-pub(crate) fn overlap() -> Error {
+pub fn overlap() -> Error {
     Error::invalid("the source and the destination overlap; copy through another buffer")
 }
 
-pub(crate) fn require_equal_lengths(to: usize, from: usize) -> Result<()> {
+pub fn require_equal_lengths(to: usize, from: usize) -> Result<()> {
     if to == from {
         return Ok(());
     }
@@ -96,7 +96,7 @@ pub(crate) fn require_equal_lengths(to: usize, from: usize) -> Result<()> {
 }
 
 #[inline]
-pub(crate) fn direction(to: View<'_, u8>, from: View<'_, u8>) -> Direction {
+pub fn direction(to: View<'_, u8>, from: View<'_, u8>) -> Direction {
     match (from.is_pinned(), to.is_pinned()) {
         (false, false) => Direction::DeviceToDevice,
         (true, false) => Direction::HostToDevice,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::lifetime::{Fate, Recording, Timeline, TimelineState, Usage};
+use crate::lifetime::{ErrorState, Recording, Timeline, TimelineState, Usage};
 use crate::raw::RawEvent;
 use crate::{Error, ErrorKind, Platform, Result, Stream};
 
@@ -29,7 +29,7 @@ struct Mark {
     timeline: Arc<Timeline>,
     point: Point,
     timed: bool,
-    fates: Vec<Arc<dyn Fate>>,
+    fates: Vec<Arc<dyn ErrorState>>,
     timeout: Duration,
 }
 

@@ -144,7 +144,7 @@ impl Drop for Instance {
         let raw = *self.raw.get_mut();
         // SAFETY: `Held` drops this once the launches are done.
         let destroy = move |backend: &dyn crate::raw::Backend| unsafe { backend.destroy_graph(raw) };
-        self.platform.free_after(Uses::default(), Reach::Card(raw.device), destroy);
+        self.platform.free_after(Uses::default(), Reach::Device(raw.device), destroy);
     }
 }
 

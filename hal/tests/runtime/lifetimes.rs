@@ -2,8 +2,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use symgpu_hal::extend::{Serial, Usage};
-use symgpu_hal::{ErrorKind, Result, Team};
+use symgpu_hal::{ErrorKind, Result};
 use symgpu_mock::{Checks, Mock};
+use symgpu_team::Team;
 
 #[test]
 fn native_work_keeps_its_memory_when_its_team_fails_meanwhile() -> Result<()> {

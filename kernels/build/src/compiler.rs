@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 use std::process::Command;
 
-use symgpu_hal::driver::{self, CompilerSymbols, Library};
+use symgpu_driver::{self as driver, CompilerSymbols, Library};
 use symgpu_hal::{Error, ErrorKind, Result, Source};
 
 /// A compiler of CUDA source, in the order in which they are looked for.

@@ -1,7 +1,7 @@
 //! The parameters of the kernels, as `device/collective` declares them.
 
 use bytemuck::{Pod, Zeroable};
-use symgpu_hal::extend::TeamHandle;
+use symgpu_team::extend::TeamHandle;
 
 pub const MAILBOX_SLOTS: usize = 256;
 pub const PACKET_BYTES: usize = 16;

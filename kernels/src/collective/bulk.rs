@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use symgpu_hal::{Kernel, Launch, Result, Team, View};
+use symgpu_hal::{Kernel, Launch, Result, View};
+use symgpu_team::Team;
 
 use super::Collective;
 use super::abi::{self, ARRIVE, AWAIT, BULK_THREADS, COPY_TILE, LEAVE, QUAD_BYTES, REDUCE_TILE};

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, Team, View};
+use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, View};
+use symgpu_team::Team;
 
 use super::abi::MAX_TRANSFERS;
 use super::point_to_point::{EAGER_BYTES, Exchange, Message};
@@ -463,7 +464,7 @@ impl Communicator {
         span: &Spanning,
         stream: &Stream,
         buffers: &[View<'_, u8>],
-        signature: symgpu_hal::extend::Signature,
+        signature: symgpu_team::extend::Signature,
         enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
     ) -> Result<()> {
         span.run(&Self { span: None, ..self.clone() }, stream, buffers, signature, enqueue)

@@ -1,6 +1,7 @@
 //! All-gather and all-to-all by the copy engines, which leaves the multiprocessors to other work.
 
-use symgpu_hal::{AsView, DmaQueues, Error, ErrorKind, Result};
+use symgpu_hal::{AsView, Error, ErrorKind, Result};
+use symgpu_team::DmaQueues;
 
 use super::Collective;
 use super::bulk::{Area, GRAIN, copy_here};

@@ -31,8 +31,8 @@ impl<'a> InHardware<'a> {
             DataType::BF16 => state.layout.ranks.is_power_of_two(),
             data_type => data_type == DataType::F32,
         };
-        let input = state.team.multicast_address(request.input)?;
-        let output = state.team.multicast_address(request.output)?;
+        let input = state.team.locate(request.input)?.multicast?;
+        let output = state.team.locate(request.output)?.multicast?;
         let is_aligned = (input | output | request.piece as u64).is_multiple_of(QUAD_BYTES as u64);
         (is_exact && is_aligned).then_some(Self { kernel, input, output })
     }

@@ -1,8 +1,8 @@
 //! Messages between pairs of ranks: send, receive and all-to-all-v.
 
 use bytemuck::Zeroable;
-pub use symgpu_hal::extend::Message;
 use symgpu_hal::{Launch, Result};
+pub use symgpu_team::extend::Message;
 
 use super::abi::{self, BULK_THREADS, COPY_TILE, EAGER_PACKETS, PAIR_BYTES};
 use super::bulk::{Area, copy_here};
@@ -107,11 +107,8 @@ impl Exchange<'_> {
                 (Area::of(session, message.data, 0).advanced(offset), bytes)
             };
             let pass_gates = || {
-                sends.iter().filter(is_active).try_for_each(|send| team.gate_post(stream, send.peer))?;
-                receives
-                    .iter()
-                    .filter(is_active)
-                    .try_for_each(|receive| team.gate_await(stream, receive.peer))
+                sends.iter().filter(is_active).try_for_each(|send| team.flag_post(stream, send.peer))?;
+                receives.iter().filter(is_active).try_for_each(|receive| team.flag_wait(stream, receive.peer))
             };
             for (index, send) in sends.iter().enumerate() {
                 let (from, bytes) = part(send);

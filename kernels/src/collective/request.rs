@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use symgpu_hal::{Error, Pod, Result, Team, View};
+use symgpu_hal::{Error, Pod, Result, View};
+use symgpu_team::Team;
 
 use super::{Algorithm, Collective, ReduceAs};
 

@@ -81,10 +81,10 @@ impl<'a> Session<'a> {
             return self.launch(kernel, shape, job(self.call(steps)));
         }
         self.launch(kernel, shape, job(self.call(ARRIVE)))?;
-        team.gate_barrier(self.stream)?;
+        team.flag_barrier(self.stream)?;
         self.launch(kernel, shape, job(self.call(AWAIT)))?;
         if steps & LEAVE != 0 {
-            team.gate_barrier(self.stream)?;
+            team.flag_barrier(self.stream)?;
             self.note_end()?;
         }
         Ok(())

@@ -7,8 +7,10 @@
 
 use std::ops::Range;
 
-use symgpu_hal::extend::{Message, Serial, Signature, Usage};
-use symgpu_hal::{AsView, Buffer, Kernel, Launch, Result, Stream, Team, View, ViewMut};
+use symgpu_hal::extend::{Serial, Usage};
+use symgpu_hal::{AsView, Buffer, Kernel, Launch, Result, Stream, View, ViewMut};
+use symgpu_team::Team;
+use symgpu_team::extend::{Message, Signature};
 
 use super::request::{Elements, Request};
 use super::turn::{Turns, abandon};
@@ -113,7 +115,7 @@ impl Spanning {
         let _turn = self.turns.take(team)?;
         let mut usage = Usage::new();
         buffers.iter().for_each(|&buffer| _ = usage.touch(buffer));
-        usage.serialize(&self.serial).depend_on(team.fate());
+        usage.serialize(&self.serial).depend_on(team.error_state());
         let mark = || stream.submit("Communicator", &usage, |_, _| Ok(()));
         mark()?;
         enqueue(&Crossing { span: self, node, stream, signature })

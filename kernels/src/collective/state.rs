@@ -2,10 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use symgpu_hal::extend::Serial;
-use symgpu_hal::{
-    AllocOptions, AsView, Device, DmaOptions, DmaQueues, Error, ErrorKind, Kernel, Module, Result,
-    SymmetricBuffer, Team, View,
-};
+use symgpu_hal::{AsView, Device, Error, ErrorKind, Kernel, Module, Result, View};
+use symgpu_team::{AllocOptions, DmaOptions, DmaQueues, SymmetricBuffer, Team};
 
 use super::abi::{self, BULK_THREADS, LINE_COUNT_WORDS, MAILBOX_SLOTS, QUICK_RANKS};
 use super::layout::{Cards, Layout};

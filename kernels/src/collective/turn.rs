@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use symgpu_hal::{Error, Result, Team};
+use symgpu_hal::{Error, Result};
+use symgpu_team::Team;
 
 /// Not a lock: the mock may switch threads between two launches.
 #[derive(Default)]

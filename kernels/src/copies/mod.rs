@@ -9,8 +9,8 @@ mod strided;
 use batch::Batch;
 pub use batch::CopyRange;
 pub use strided::StridedCopy;
-use symgpu_hal::extend::Preload;
 use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream, View, ViewMut};
+use symgpu_team::extend::Preload;
 
 const FILE: &str = "copies";
 const THREADS: u32 = 256;

@@ -1,9 +1,7 @@
 //! Multicast operations on a stream.
 
-use symgpu_hal::{
-    AsView, AsViewMut, Error, Kernel, Launch, Multicast, MulticastBuffer, MulticastOptions, Pod, Result,
-    Stream, Team, View,
-};
+use symgpu_hal::{AsView, AsViewMut, Error, Kernel, Launch, Pod, Result, Stream, View};
+use symgpu_team::{Multicast, MulticastBuffer, MulticastOptions, Team};
 
 use crate::{Reduce, ReduceAs, Reduction, library};
 
@@ -72,7 +70,7 @@ pub trait Multicasting: sealed::Sealed {
 
 mod sealed {
     pub trait Sealed {}
-    impl Sealed for symgpu_hal::Team {}
+    impl Sealed for symgpu_team::Team {}
 }
 
 impl Multicasting for Team {

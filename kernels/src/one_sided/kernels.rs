@@ -2,8 +2,10 @@
 
 use std::sync::OnceLock;
 
-use symgpu_hal::extend::{Arguments, Preload, Serial};
-use symgpu_hal::{Argument, Device, Kernel, Result, Team, View};
+use symgpu_hal::extend::{Arguments, Serial};
+use symgpu_hal::{Argument, Device, Kernel, Result, View};
+use symgpu_team::Team;
+use symgpu_team::extend::Preload;
 
 use crate::library;
 
@@ -43,7 +45,7 @@ pub(super) struct Pointer<'a> {
 
 impl Argument for Pointer<'_> {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        arguments.value(self.address).usage().touch(self.view).depend_on(self.team.fate());
+        arguments.value(self.address).usage().touch(self.view).depend_on(self.team.error_state());
         Ok(())
     }
 }

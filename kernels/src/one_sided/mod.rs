@@ -6,20 +6,21 @@ mod transfer;
 
 pub use signal::{Compare, SignalOp};
 use symgpu_hal::extend::Usage;
-use symgpu_hal::{AsView, AsViewMut, Pod, Result, Signal, Stream, Team};
+use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream};
+use symgpu_team::{Signal, Team};
 pub use transfer::Strided;
 use transfer::Transfer;
 
 mod sealed {
     pub trait Sealed {}
 
-    impl Sealed for symgpu_hal::Team {}
+    impl Sealed for symgpu_team::Team {}
 }
 
 /// What a rank does to a peer's memory without that peer's help.
 ///
 /// Each call queues work on `stream`, which can be captured in a graph. The remote side is named by the same range
-/// of this rank's own [`SymmetricBuffer`](symgpu_hal::SymmetricBuffer), and the local side is any buffer of this
+/// of this rank's own [`SymmetricBuffer`](symgpu_team::SymmetricBuffer), and the local side is any buffer of this
 /// rank. `peer` may be this rank, and is on its machine. A call that is refused has queued nothing.
 ///
 /// ```
@@ -199,7 +200,7 @@ impl OneSided for Team {
 #[track_caller]
 fn nothing_to_do(team: &Team, stream: &Stream, operation: &'static str) -> Result<()> {
     let mut usage = Usage::new();
-    usage.depend_on(team.fate());
+    usage.depend_on(team.error_state());
     team.platform().call(operation, || {
         team.require_stream(stream)?;
         stream.submit(operation, &usage, |_, _| Ok(()))

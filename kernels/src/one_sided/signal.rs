@@ -1,8 +1,10 @@
 //! Sending signals, and waiting for them or for all ranks.
 
-use symgpu_hal::extend::{Message, Signature, Usage};
+use symgpu_hal::extend::Usage;
 use symgpu_hal::raw::WordOp;
-use symgpu_hal::{AsView, Error, Launch, Pod, Result, Signal, Stream, Team};
+use symgpu_hal::{AsView, Error, Launch, Pod, Result, Stream};
+use symgpu_team::extend::{Message, Signature};
+use symgpu_team::{Signal, Team};
 
 use super::kernels::{InTurn, Pointer, with_kernels};
 use super::transfer::Transfer;
@@ -70,7 +72,7 @@ pub(super) fn send<T: Pod>(
     };
     if by_stream {
         let mut usage = Usage::new();
-        usage.touch(word.view).depend_on(team.fate());
+        usage.touch(word.view).depend_on(team.error_state());
         // SAFETY: this rank's copy of the signal keeps the peer's mapped.
         return stream.submit("Team::signal", &usage, |backend, stream| unsafe {
             backend.word_ops(stream, &[WordOp::Write(word.address, value)])
@@ -95,9 +97,9 @@ pub(super) fn wait(
     const HALF_TURN: u64 = 1 << 63;
     team.require_stream(stream)?;
     team.peer_address(signal.view(), team.rank())?;
-    let at_least = |offset: u64| team.gate_signal(stream, signal, value.wrapping_add(offset), false);
+    let at_least = |offset: u64| team.flag_wait_signal(stream, signal, value.wrapping_add(offset), false);
     match compare {
-        Compare::Equal if !team.may_spin() => team.gate_signal(stream, signal, value, true),
+        Compare::Equal if !team.may_spin() => team.flag_wait_signal(stream, signal, value, true),
         Compare::AtLeast if !team.may_spin() => at_least(0),
         Compare::Greater if !team.may_spin() => at_least(1),
         // Words compare on a circle, where being behind a value is being at or past its opposite.
@@ -123,7 +125,7 @@ pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
         return barrier_across(team, stream);
     }
     if !team.may_spin() {
-        return team.gate_barrier(stream);
+        return team.flag_barrier(stream);
     }
     team.require_stream(stream)?;
     let launch = Launch::new(1, team.size() as u32).early_start();

@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 
 use symgpu_hal::extend::Usage;
 use symgpu_hal::raw::Direction;
-use symgpu_hal::{ByValue, Error, Launch, Pod, Result, Stream, Team, View};
+use symgpu_hal::{ByValue, Error, Launch, Pod, Result, Stream, View};
+use symgpu_team::Team;
 
 use super::kernels::{Pointer, with_kernels};
 
@@ -132,7 +133,7 @@ impl<'a, T: Pod> Transfer<'a, T> {
             _ => Direction::DeviceToDevice,
         };
         let mut usage = Usage::new();
-        usage.touch(to.view).touch(from.view).depend_on(to.team.fate());
+        usage.touch(to.view).touch(from.view).depend_on(to.team.error_state());
         self.stream.submit("Team::put", &usage, |backend, stream| match to.view.len() {
             0 => Ok(()),
             // SAFETY: the ranges are apart and of one size, and this rank's views keep the peer's copies mapped.

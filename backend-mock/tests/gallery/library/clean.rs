@@ -3,9 +3,9 @@
 //! `SYMGPU_CLEAN_SEEDS` sets how many seeds run, and `SYMGPU_SEED` runs one.
 
 use fastrand::Rng;
-use symgpu_hal::TeamOptions;
 use symgpu_kernels::{Algorithm, Collective, CommunicatorOptions, DataType};
 use symgpu_mock::Mock;
+use symgpu_team::TeamOptions;
 
 use super::{Memory, Program, Step};
 use crate::setting;

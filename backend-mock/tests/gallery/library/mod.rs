@@ -3,10 +3,11 @@
 mod clean;
 mod weakened;
 
-use symgpu_hal::{AsViewMut, Buffer, Result, Stream, Team, TeamOptions, ViewMut, bf16, f16};
+use symgpu_hal::{AsViewMut, Buffer, Result, Stream, ViewMut, bf16, f16};
 use symgpu_kernels::{
     Algorithm, Collective, Communicator, CommunicatorOptions, DataType, Multicasting, OneSided, Reduce,
 };
+use symgpu_team::{Team, TeamOptions};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Memory {

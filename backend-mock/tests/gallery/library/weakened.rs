@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use symgpu_hal::raw::{Backend, Layer, Layered, Ordinal, RawModule};
-use symgpu_hal::{Platform, Result, TeamOptions};
+use symgpu_hal::{Platform, Result};
 use symgpu_kernels::{Algorithm, Collective, CommunicatorOptions, DataType, DeviceCode};
 use symgpu_mock::{Finding, Mock, Run};
+use symgpu_team::TeamOptions;
 
 use super::{Memory, Program, Step};
 use crate::setting;

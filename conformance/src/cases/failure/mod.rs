@@ -50,9 +50,9 @@ fn waits(team: &Team) -> Vec<Waiting> {
         }));
     }
     if !team.may_spin() {
-        waits.push(Box::new(|team, stream, _| team.gate_await(stream, 1)));
+        waits.push(Box::new(|team, stream, _| team.flag_wait(stream, 1)));
         waits.push(Box::new(|team, stream, _| {
-            team.gate_post(stream, 1).and_then(|()| team.gate_post(stream, 1))
+            team.flag_post(stream, 1).and_then(|()| team.flag_post(stream, 1))
         }));
     }
     waits

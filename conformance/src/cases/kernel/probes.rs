@@ -32,7 +32,7 @@ impl Step {
 pub(crate) struct Waits;
 
 impl Argument for Waits {
-    fn append_to<'a>(&'a self, arguments: &mut extend::Arguments<'a>) -> Result<()> {
+    fn append_to<'a>(&'a self, arguments: &mut symgpu_hal::extend::Arguments<'a>) -> Result<()> {
         arguments.usage().may_wait();
         Ok(())
     }

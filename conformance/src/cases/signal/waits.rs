@@ -159,11 +159,11 @@ fn gates_replay_a_hundred_times(cx: &Context, team: Team) -> Verdict {
     let (inbox, peer) = (team.alloc::<u64>(1)?, 1 - team.rank());
     replay(cx, &team, |stream, input, output| {
         team.put(stream, &inbox, &input, peer)?;
-        team.gate_post(stream, peer)?;
-        team.gate_await(stream, peer)?;
+        team.flag_post(stream, peer)?;
+        team.flag_wait(stream, peer)?;
         stream.copy(output, &inbox)?;
-        team.gate_post(stream, peer)?;
-        team.gate_await(stream, peer)
+        team.flag_post(stream, peer)?;
+        team.flag_wait(stream, peer)
     })
 }
 

@@ -2,8 +2,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use symgpu_hal::extend::Reservation;
-
 use super::{exercise, same_everywhere};
 use crate::author::*;
 
@@ -16,7 +14,6 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(3, bad_sizes_and_devices_are_refused),
         on_device!(3, more_ranks_than_hardware_queues_are_refused),
         on_device!(3, sixty_four_ranks_meet),
-        on_device!(3, reservations_add_up_and_come_back),
         on_team!(4, hosts_gather_values_and_bytes),
         on_team!(4, one_ranks_error_reaches_all),
         on_team!(5, different_calls_are_named),
@@ -99,22 +96,6 @@ fn sixty_four_ranks_meet(cx: &Context) -> Verdict {
         assert_eq!(stream.download(&cell)?, [MAX_RANKS - 1 - team.rank()]);
         Ok(())
     })?;
-    Ok(())
-}
-
-fn reservations_add_up_and_come_back(cx: &Context) -> Verdict {
-    let (device, info) = (cx.device(), cx.device().info());
-    let all = Reservation::blocks(device, 64, 1..=u32::MAX)?;
-    let most = all.count();
-    assert!(
-        most * 64 < info.multiprocessors * info.max_threads_per_multiprocessor,
-        "no room is left for copies"
-    );
-    let refused = Reservation::blocks(device, 64, 1..=1).expect_err("the GPU is full");
-    assert_eq!(refused.kind(), ErrorKind::LimitExceeded);
-    drop(all);
-    let _one = Reservation::blocks(device, 64, 1..=1)?;
-    assert_eq!(Reservation::blocks(device, 64, 0..=u32::MAX)?.count(), most - 1);
     Ok(())
 }
 

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use symgpu_hal::raw::{Backend, Direction, Pattern, Priority, RawStream, Sharing, WordOp};
-use symgpu_hal::{ErrorKind, Platform, Result, TeamOptions};
+use symgpu_hal::{ErrorKind, Platform, Result};
 use symgpu_kernels::{Communicator, Reduce};
+use symgpu_team::TeamOptions;
 
 use crate::child::on_each;
 use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_0, HIP_7_2, function};

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use symgpu_hal::{Engine, ErrorKind, Platform, Result, Team, TeamOptions};
+use symgpu_hal::{ErrorKind, Platform, Result};
 use symgpu_kernels::{Communicator, Reduce};
+use symgpu_team::{Engine, Team, TeamOptions};
 
 use crate::child::on_each;
 use crate::rig::{self, CUDA_13, HIP_6_3};

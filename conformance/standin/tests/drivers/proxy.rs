@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use symgpu_hal::extend::{HostWords, Usage};
 use symgpu_hal::raw::WordOp;
-use symgpu_hal::{DmaQueues, Launch, Platform, Result, Stream, TeamOptions};
+use symgpu_hal::{Launch, Platform, Result, Stream};
+use symgpu_team::{DmaQueues, TeamOptions};
 
 use crate::child::on_each;
 use crate::rig::CUDA_13;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use symgpu_cuda::Cuda;
+use symgpu_driver::Library;
 use symgpu_hal::Result;
-use symgpu_hal::driver::Library;
 use symgpu_hal::raw::Backend;
 use symgpu_rocm::Rocm;
 

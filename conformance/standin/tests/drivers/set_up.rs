@@ -7,9 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use symgpu_hal::{
-    ErrorKind, MulticastBuffer, MulticastMode, MulticastOptions, Platform, Result, Team, TeamId, TeamOptions,
-};
+use symgpu_hal::{ErrorKind, Platform, Result};
+use symgpu_team::{MulticastBuffer, MulticastMode, MulticastOptions, Team, TeamId, TeamOptions};
 
 use crate::child::{Child, serve};
 use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_2};

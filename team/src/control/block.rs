@@ -1,0 +1,271 @@
+//! The memory that the hosts of a team share.
+//!
+//! Its first part is pinned, so kernels and streams see it too. Ranks of one process share one `Control`;
+//! processes map one anonymous file, which has no name to leave behind.
+
+use std::any::Any;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, Reach};
+use symgpu_hal::raw::{Address, RawPinned};
+use symgpu_hal::{Device, Error, Platform, Result};
+
+use crate::errors::system;
+use crate::options::MAX_RANKS;
+
+/// The words of one rank's message page, and of its reason for a failure.
+pub(crate) const PAGE_WORDS: usize = 512;
+
+// The pinned words. The device header knows the first two.
+const STATUS: usize = 0;
+const STANDINGS: usize = 1;
+const FLAGS: usize = 128;
+
+// The hosts' words.
+const FIRST_STATUS: usize = 0;
+const ROLL_CALLS: usize = 2;
+
+/// Whether a rank still takes part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Present,
+    /// It has dropped the team, and may still have work queued.
+    Leaving,
+    /// It has dropped the team, and will do nothing more.
+    Gone,
+    /// Its process ended without dropping the team.
+    Dead,
+}
+
+/// The two sets of stream-wait flags between each pair of ranks.
+#[derive(Clone, Copy)]
+pub(crate) enum FlagSet {
+    Barrier,
+    Pair,
+}
+
+/// A word that the device sees too.
+#[derive(Clone, Copy)]
+pub(crate) struct PinnedWord<'a> {
+    pub host: &'a AtomicU64,
+    pub address: Address,
+}
+
+pub(crate) struct Control {
+    pub platform: Platform,
+    pub size: usize,
+    /// What each rank of this process is handing to the others.
+    pub mailboxes: Vec<Mutex<Option<Arc<dyn Any + Send + Sync>>>>,
+    pinned: RawPinned,
+    backing: Backing,
+}
+
+enum Backing {
+    Process { _pinned: Arc<Allocation>, hosts: Box<[AtomicU64]> },
+    Machine { file: Arc<MappedFile>, device: usize },
+}
+
+struct MappedFile {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: the mapping is only ever used through atomics.
+unsafe impl Send for MappedFile {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for MappedFile {}
+
+impl Drop for MappedFile {
+    fn drop(&mut self) {
+        // SAFETY: the range is this value's own mapping, and nothing borrows it any more.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
+
+fn pinned_words(size: usize) -> usize {
+    FLAGS + 2 * size * size
+}
+
+/// Whole pages, on machines with pages of 64 KiB too.
+fn pinned_bytes(size: usize) -> usize {
+    (8 * pinned_words(size)).next_multiple_of(64 << 10)
+}
+
+fn host_words(size: usize) -> usize {
+    PAGE_WORDS * (1 + 3 * size)
+}
+
+fn file_bytes(size: usize) -> usize {
+    pinned_bytes(size) + 8 * host_words(size)
+}
+
+impl Control {
+    /// For a team whose ranks are all in this process.
+    pub fn in_process(device: &Device, size: usize) -> Result<Self> {
+        let memory = device.allocate_pinned(8 * pinned_words(size))?;
+        let host = memory.host().ok_or_else(|| Error::unsupported("the host cannot see pinned memory"))?;
+        let pinned = RawPinned { host, address: memory.address };
+        let hosts = (0..host_words(size)).map(|_| AtomicU64::new(0)).collect();
+        let control = Self::new(device, size, pinned, Backing::Process { _pinned: memory, hosts });
+        control.pinned_words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        control.platform.inspect(|inspector| {
+            inspector.host_write(pinned.address, 8 * pinned_words(size));
+            inspector.release(pinned.host.addr().get());
+        });
+        Ok(control)
+    }
+
+    /// The zeroed file that each process of a team then maps.
+    pub fn create_file(size: usize) -> Result<OwnedFd> {
+        let failed = |errno| system("create the team's shared memory", errno);
+        let file = memfd_create("symgpu-team", MemfdFlags::CLOEXEC).map_err(failed)?;
+        ftruncate(&file, file_bytes(size) as u64).map_err(failed)?;
+        Ok(file)
+    }
+
+    /// Maps what [`create_file`](Self::create_file) made for the same size.
+    pub fn in_file(device: &Device, size: usize, file: impl AsFd) -> Result<Self> {
+        let (bytes, access) = (file_bytes(size), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks a free range.
+        let start = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
+        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
+        let start = start.map_err(|errno| system("map the team's shared memory", errno))?;
+        let file = Arc::new(MappedFile { start, bytes });
+        // SAFETY: the drop keeps the mapping until it has been unpinned.
+        let pinned = unsafe { device.platform().backend().pin(device.ordinal(), start, pinned_bytes(size)) }?;
+        Ok(Self::new(device, size, pinned, Backing::Machine { file, device: device.ordinal() }))
+    }
+
+    fn new(device: &Device, size: usize, pinned: RawPinned, backing: Backing) -> Self {
+        let mailboxes = (0..size).map(|_| Mutex::default()).collect();
+        Self { platform: device.platform().clone(), size, mailboxes, pinned, backing }
+    }
+
+    #[inline]
+    fn pinned_words(&self) -> &[AtomicU64] {
+        // SAFETY: the backing keeps this many aligned words, and all hosts use them atomically.
+        unsafe { std::slice::from_raw_parts(self.pinned.host.as_ptr().cast(), pinned_words(self.size)) }
+    }
+
+    #[inline]
+    fn host_words(&self) -> &[AtomicU64] {
+        match &self.backing {
+            Backing::Process { hosts, .. } => hosts,
+            // SAFETY: as for the pinned words, which these follow in the file.
+            Backing::Machine { file, .. } => unsafe {
+                let start = file.start.add(pinned_bytes(self.size));
+                std::slice::from_raw_parts(start.as_ptr().cast(), host_words(self.size))
+            },
+        }
+    }
+
+    #[inline]
+    fn pinned_word(&self, index: usize) -> PinnedWord<'_> {
+        PinnedWord { host: &self.pinned_words()[index], address: self.pinned.address + 8 * index as u64 }
+    }
+
+    /// Lets a checker know that this thread comes after the one that zeroed the words.
+    pub fn adopt(&self) {
+        self.platform.inspect(|inspector| inspector.acquire(self.pinned.host.addr().get()));
+    }
+
+    /// Wakes what a simulator has parked on a word that the host has just changed.
+    pub fn stored(&self, word: PinnedWord<'_>) {
+        // A clean-up thread may have started before the team did.
+        self.adopt();
+        self.platform.inspect(|inspector| inspector.host_store(word.address));
+    }
+
+    /// Zero until the team fails. `team.cuh` describes its bits.
+    #[inline]
+    pub fn status(&self) -> PinnedWord<'_> {
+        self.pinned_word(STATUS)
+    }
+
+    /// The first status that a host saw. Kernels cannot swap atomically, so two may overwrite each other.
+    pub fn first_status(&self) -> &AtomicU64 {
+        &self.host_words()[FIRST_STATUS]
+    }
+
+    /// For one attempt to gather the survivors: a bit for each volunteer, and those bits once the list is closed.
+    pub fn roll_call(&self, attempt: usize) -> Option<&[AtomicU64; 2]> {
+        const { assert!(MAX_RANKS <= 64) };
+        self.host_words()[ROLL_CALLS..PAGE_WORDS].as_chunks().0.get(attempt)
+    }
+
+    pub fn standing(&self, rank: usize) -> Standing {
+        match self.pinned_word(STANDINGS + rank).host.load(Ordering::Acquire) {
+            0 => Standing::Present,
+            1 => Standing::Leaving,
+            2 => Standing::Gone,
+            _ => Standing::Dead,
+        }
+    }
+
+    /// A standing only ever gets worse.
+    pub fn lower_standing(&self, rank: usize, standing: Standing) {
+        let word = self.pinned_word(STANDINGS + rank);
+        word.host.fetch_max(standing as u64, Ordering::AcqRel);
+        self.stored(word);
+    }
+
+    pub fn flag(&self, set: FlagSet, from: usize, to: usize) -> PinnedWord<'_> {
+        self.pinned_word(FLAGS + (set as usize * self.size + to) * self.size + from)
+    }
+
+    /// Where `rank` says why it failed the team.
+    pub fn reason(&self, rank: usize) -> &[AtomicU64] {
+        self.page(rank, 0)
+    }
+
+    /// Where `rank` posts its part of `round`. Two pages alternate.
+    #[inline]
+    pub fn message_page(&self, rank: usize, round: u64) -> &[AtomicU64] {
+        self.page(rank, 1 + (round % 2) as usize)
+    }
+
+    #[inline]
+    fn page(&self, rank: usize, index: usize) -> &[AtomicU64] {
+        &self.host_words()[PAGE_WORDS * (1 + 3 * rank + index)..][..PAGE_WORDS]
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        if let Backing::Machine { file, device } = &self.backing {
+            let (file, device, pinned) = (file.clone(), *device, self.pinned);
+            self.platform.free(Reach::Everywhere, move |backend| {
+                let _mapped_until_unpinned = file;
+                // SAFETY: all work that uses these words keeps the `Control`.
+                unsafe { backend.unpin(device, pinned) }
+            });
+        }
+    }
+}
+
+/// Stores as much of `bytes` as fits. A later release publishes them.
+#[inline]
+pub(crate) fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    for (word, chunk) in words.iter().zip(bytes.chunks(8)) {
+        let mut padded = [0; 8];
+        padded[..chunk.len()].copy_from_slice(chunk);
+        word.store(u64::from_ne_bytes(padded), Ordering::Relaxed);
+    }
+}
+
+/// Appends the first `len` bytes of `words`, or all if there are fewer.
+#[inline]
+pub(crate) fn load_bytes(words: &[AtomicU64], len: usize, bytes: &mut Vec<u8>) {
+    let end = bytes.len().saturating_add(len);
+    for word in words.iter().take(len.div_ceil(8)) {
+        bytes.extend_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes());
+    }
+    bytes.truncate(end);
+}

@@ -1,0 +1,147 @@
+//! A team's first failure, as every rank sees it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use symgpu_hal::extend::ErrorState;
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use crate::control::block::{Control, Standing, load_bytes, store_bytes};
+use crate::errors::{disagreement, left, timed_out};
+
+// `Cause` in team.cuh.
+const TIMEOUT: u8 = 1;
+const HOST: u8 = 2;
+const MISMATCH: u8 = 3;
+const BAD_PEER: u8 = 4;
+const BAD_CHANNEL: u8 = 5;
+const OUT_OF_RANGE: u8 = 6;
+const PEER_LEFT: u8 = 7;
+
+/// Short enough that the reason fits its page when every byte needs a six-byte escape.
+const MAX_CAUSE_BYTES: usize = 640;
+
+/// One rank's view of whether its team works.
+pub(crate) struct Health {
+    pub control: Arc<Control>,
+    /// On its machine.
+    pub rank: usize,
+    /// What errors call each rank of the machine: its number in the whole team, if that spans several.
+    pub names: Vec<usize>,
+    timeout_ns: AtomicU64,
+    abandoned: AtomicBool,
+    failing: Mutex<()>,
+    failure: OnceLock<Error>,
+}
+
+impl Health {
+    pub fn new(control: Arc<Control>, rank: usize, names: Vec<usize>, timeout: Duration) -> Arc<Self> {
+        let (timeout_ns, abandoned, failing, failure) = Default::default();
+        let health = Self { control, rank, names, timeout_ns, abandoned, failing, failure };
+        health.set_timeout(timeout);
+        Arc::new(health)
+    }
+
+    #[inline]
+    pub fn name(&self, rank: usize) -> usize {
+        self.names.get(rank).copied().unwrap_or(rank)
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns.store(timeout.as_nanos().min(i64::MAX as u128) as u64, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn timeout_ns(&self) -> u64 {
+        self.timeout_ns.load(Ordering::Relaxed)
+    }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Release);
+        self.control.lower_standing(self.rank, Standing::Leaving);
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.control.status().host.load(Ordering::Acquire) != 0
+    }
+
+    /// Fails the team unless it has failed already, and returns the failure that is kept.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        // Only one of this rank's threads may write its reason.
+        let _failing = self.failing.lock();
+        if !self.has_failed() {
+            let cause = &error.cause()[..error.cause().floor_char_boundary(MAX_CAUSE_BYTES)];
+            let reason = serde_json::to_vec(&(error.kind(), cause, error.rank())).unwrap_or_default();
+            store_bytes(self.control.reason(self.rank), &reason);
+            let status = (reason.len() as u64) << 32 | (self.rank as u64) << 8 | u64::from(HOST);
+            let word = self.control.status();
+            let _ = word.host.compare_exchange(0, status, Ordering::AcqRel, Ordering::Acquire);
+            self.control.stored(word);
+        }
+        self.failure()
+    }
+
+    #[cold]
+    fn failure(&self) -> Error {
+        let first = || {
+            let seen = self.control.status().host.load(Ordering::Acquire);
+            let kept =
+                self.control.first_status().compare_exchange(0, seen, Ordering::AcqRel, Ordering::Acquire);
+            self.decode(kept.err().unwrap_or(seen))
+        };
+        self.failure.get_or_init(first).clone()
+    }
+
+    fn decode(&self, status: u64) -> Error {
+        let size = self.control.size;
+        let [cause, noticer, peer, ..] = status.to_le_bytes();
+        let (seat, detail) = (usize::from(noticer), (status >> 32) as u32);
+        let noticer = self.name(seat);
+        let peer = Some(usize::from(peer)).and_then(|peer| self.names.get(peer).copied());
+        let misuse =
+            |what: String| Error::invalid(format!("a kernel of rank {noticer} {what}")).with_rank(noticer);
+        match (cause, peer) {
+            (TIMEOUT, _) => timed_out(noticer, peer),
+            (PEER_LEFT, Some(peer)) => left(noticer, peer),
+            (MISMATCH, _) => disagreement(noticer, peer, detail),
+            (BAD_PEER, _) => misuse(format!("named peer {detail}; the team has ranks 0 to {}", size - 1)),
+            (BAD_CHANNEL, _) => misuse(format!("named channel {detail}, which its queue table lacks")),
+            (OUT_OF_RANGE, _) => {
+                misuse(format!("used a count, a range or an index ({detail}) out of bounds"))
+            }
+            _ => self.stated_reason(cause, seat, detail as usize).unwrap_or_else(|| {
+                let cause = format!("a kernel of rank {noticer} failed the team, with status {status:#x}");
+                Error::new(ErrorKind::Aborted, cause).with_rank(noticer)
+            }),
+        }
+    }
+
+    fn stated_reason(&self, cause: u8, noticer: usize, len: usize) -> Option<Error> {
+        if cause != HOST || noticer >= self.control.size {
+            return None;
+        }
+        let mut reason = Vec::new();
+        load_bytes(self.control.reason(noticer), len, &mut reason);
+        let (kind, cause, rank): (_, String, Option<usize>) = serde_json::from_slice(&reason).ok()?;
+        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(self.name(noticer))))
+    }
+}
+
+impl ErrorState for Health {
+    #[inline]
+    fn check(&self) -> Result<()> {
+        if self.has_failed() { Err(self.failure()) } else { Ok(()) }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Acquire)
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns())
+    }
+}

@@ -1,0 +1,3 @@
+//! Noticing that a team has failed while none of its hosts is in a call.
+
+pub(crate) mod watchdog;

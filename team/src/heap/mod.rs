@@ -1,0 +1,8 @@
+//! Symmetric heaps: segments that every rank maps, and the buffers in them.
+
+pub(crate) mod allocator;
+pub(crate) mod buffer;
+pub(crate) mod collective;
+pub(crate) mod free_list;
+pub(crate) mod membership;
+pub(crate) mod segment;

@@ -1,0 +1,237 @@
+//! Forming a team, from nothing but an all-gather of bytes.
+//!
+//! The ranks introduce themselves, connect their processes and map the control block. From then on they meet on
+//! that block. Every step ends in an agreement, and no step waits for a peer outside the all-gather.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use symgpu_hal::extend::{Held, Serial, Usage};
+use symgpu_hal::internal::{DeviceInternals, PlatformInternals};
+use symgpu_hal::{Device, Error, ErrorKind, Result, Stream};
+
+use crate::bootstrap::gather::{AllGather, gather_values};
+use crate::bootstrap::mesh::Mesh;
+use crate::bootstrap::registry;
+use crate::bootstrap::socket::Listener;
+use crate::control::agreement::HostCollectives;
+use crate::control::block::Control;
+use crate::control::health::Health;
+use crate::failure::watchdog::Watchdog;
+use crate::heap::collective::Heap;
+use crate::heap::membership::Membership;
+use crate::heap::segment::{PAGE, SegmentFactory, least_common_multiple};
+use crate::id::TeamId;
+use crate::member::{Member, Roster};
+use crate::options::TeamOptions;
+use crate::shared_gpu::reservation::{Reservation, service_stream};
+use crate::team::handle::{Rank, Team};
+use crate::team::preload::Preload;
+
+// As in team.cuh.
+const GRID_WORDS: usize = 32;
+const BARRIER_SLOTS: usize = 256;
+
+/// The teams that have come out of one call of `Team::threads`.
+pub(crate) type Family = Arc<Mutex<Relatives>>;
+
+#[derive(Default)]
+pub(crate) struct Relatives {
+    pub ranks: Vec<Weak<Health>>,
+    /// What fails them all, those still to come too.
+    pub failure: Option<Error>,
+}
+
+/// What a team passes on to those that are split off it.
+#[derive(Clone)]
+pub(crate) struct Parent {
+    pub thread: ThreadId,
+    pub family: Option<Family>,
+    pub queue: Option<Arc<Reservation>>,
+    /// The team that the others came from, and each rank's number in it.
+    pub origin: Option<(TeamId, Vec<usize>)>,
+    /// For one machine's part of a larger team: each rank's number in that.
+    pub names: Option<Vec<usize>>,
+}
+
+impl Parent {
+    /// For a team that the calling thread joins.
+    pub fn new() -> Self {
+        Self { thread: std::thread::current().id(), family: None, queue: None, origin: None, names: None }
+    }
+}
+
+/// One rank's part in forming a team.
+pub(crate) struct TeamBuilder<'a> {
+    pub rank: usize,
+    pub size: usize,
+    pub all_gather: &'a mut AllGather<'a>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    member: Member,
+    granularity: usize,
+    checked: bool,
+    inspected: bool,
+    stream_waits: bool,
+}
+
+impl TeamBuilder<'_> {
+    pub fn form(mut self, device: Result<Device>, options: &TeamOptions, mut parent: Parent) -> Result<Team> {
+        let prepared = device.and_then(|device| self.prepare(&device, options, &mut parent));
+        let (service, introduction) = match prepared {
+            Ok((service, introduction)) => (Ok(service), Ok(introduction)),
+            Err(error) => (Err(error.clone()), Err(error)),
+        };
+        let all = self.gather(introduction)?;
+        let service = service?;
+        let roster =
+            Roster { members: all.iter().map(|rank| rank.member.clone()).collect(), rank: self.rank };
+        let (control, mesh) = self.connect(service.device(), &roster)?;
+        control.adopt();
+        let may_spin = !roster.has_time_slices() && !all.iter().any(|rank| rank.stream_waits);
+        let everyone = Vec::from_iter(0..self.size);
+        let names = parent.names.take().unwrap_or_else(|| everyone.clone());
+        let health = Health::new(control, self.rank, names, options.timeout);
+        if let Some(family) = &parent.family {
+            let mut family = family.lock();
+            family.ranks.retain(|rank| rank.strong_count() > 0);
+            family.ranks.push(Arc::downgrade(&health));
+            family.failure.clone().map(|failure| health.fail(failure));
+        }
+        let hosts = HostCollectives::new(health.clone(), Arc::new(roster), Arc::new(mesh));
+        let granularity = all.iter().map(|rank| rank.granularity).fold(PAGE, least_common_multiple);
+        let factory = SegmentFactory { service, health: health.clone(), granularity };
+        let membership = initialise(&hosts, &factory, may_spin)?;
+        let inspected = all.iter().any(|rank| rank.inspected);
+        Ok(Team(
+            Arc::new(Rank {
+                hosts,
+                heap: Heap { factory, allocator: Arc::default(), membership, inspected },
+                error_state: health,
+                barriers: Serial::new(),
+                regroupings: Default::default(),
+                options: options.clone(),
+                parent,
+                may_spin,
+                checked: inspected || all.iter().any(|rank| rank.checked),
+                everyone,
+            }),
+            None,
+        ))
+    }
+
+    fn prepare(
+        &self,
+        device: &Device,
+        options: &TeamOptions,
+        parent: &mut Parent,
+    ) -> Result<(Arc<Stream>, Introduction)> {
+        let platform = device.platform();
+        if self.size > 1 && parent.queue.is_none() {
+            parent.queue = Some(Reservation::rank_queue(device, parent.thread)?);
+        }
+        let introduction = Introduction {
+            member: Member::here(device, options.machine_name())?,
+            granularity: platform.backend().segment_granularity(device.ordinal())?,
+            checked: options.checked,
+            inspected: platform.inspector().is_some(),
+            stream_waits: options.stream_waits,
+        };
+        Preload::run_all(device);
+        device.expect_ranks();
+        Ok((service_stream(device)?, introduction))
+    }
+
+    fn connect(&mut self, device: &Device, roster: &Roster) -> Result<(Arc<Control>, Mesh)> {
+        let size = self.size;
+        let shared = registry::shared::<Mutex<Option<Arc<Control>>>>(device.platform(), roster.id());
+        let once_in_this_process = |make: &dyn Fn() -> Result<Control>| match &mut *shared.lock() {
+            Some(control) => Ok(control.clone()),
+            none => Ok(none.insert(Arc::new(make()?)).clone()),
+        };
+        let reachable = require_peer_access(device, roster);
+        if roster.is_one_process() {
+            let control =
+                reachable.and_then(|()| once_in_this_process(&|| Control::in_process(device, size)));
+            return Ok((self.agree(control)?, Mesh::dial(roster)?));
+        }
+
+        let listener = self.agree(reachable.and_then(|()| {
+            Listener::bind(roster.members[self.rank].nonce)?
+                .ok_or_else(|| Error::new(ErrorKind::System, "the name of this rank's socket is taken"))
+        }))?;
+        let mut mesh = self.agree(Mesh::dial(roster))?;
+        let created = mesh.answer(roster, &listener).and_then(|()| {
+            let file = (self.rank == 0).then(|| Control::create_file(size)).transpose()?;
+            let Some(file) = file else { return Ok(None) };
+            mesh.broadcast(file.as_fd())?;
+            once_in_this_process(&|| Control::in_file(device, size, &file)).map(Some)
+        });
+        self.agree(created)?;
+        let file = (!roster.shares_process(0)).then(|| mesh.take(0)).transpose();
+        let control = file.and_then(|file| {
+            once_in_this_process(&|| match &file {
+                Some(file) => Control::in_file(device, size, file),
+                None => Err(Error::new(ErrorKind::PeerLost, "rank 0 left while the team was forming")),
+            })
+        });
+        Ok((self.agree(control)?, mesh))
+    }
+
+    fn agree<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        self.gather(outcome.as_ref().map(|_| ()).map_err(Error::clone))?;
+        outcome
+    }
+
+    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
+        gather_values(self.all_gather, self.rank, self.size, outcome)
+    }
+}
+
+/// A device that this process cannot see is left for the mapping to try.
+fn require_peer_access(device: &Device, roster: &Roster) -> Result<()> {
+    if roster.members.iter().all(|member| member.device == device.info().uuid) {
+        return Ok(());
+    }
+    let backend = device.platform().backend();
+    for ordinal in (0..backend.device_count()).filter(|&ordinal| ordinal != device.ordinal()) {
+        let uuid = backend.device_info(ordinal)?.uuid;
+        if let Some(peer) = roster.members.iter().position(|member| member.device == uuid)
+            && !backend.can_access_peer(device.ordinal(), ordinal)?
+        {
+            return Err(Error::unsupported(format!(
+                "device {} has no peer access to device {ordinal}, where rank {peer} is; place the ranks on devices \
+                 that can reach each other",
+                device.ordinal()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Starts the watchdog, and makes the zeroed state that kernels meet in.
+fn initialise(hosts: &HostCollectives, factory: &SegmentFactory, may_spin: bool) -> Result<Held<Membership>> {
+    let health = &hosts.health;
+    let platform = &health.control.platform;
+    let initialised = hosts.begin("Team::join", None).and_then(|call| {
+        let watchdog = call.agree(Watchdog::start(hosts, &factory.service, may_spin))?;
+        let bytes = 8 * (GRID_WORDS + BARRIER_SLOTS * health.control.size);
+        let state = Arc::new(factory.segment(&call, bytes, PAGE, PAGE)?);
+        let address = state.local();
+        platform.inspect(|inspector| {
+            inspector.claim(address, bytes, None);
+            inspector.label_memory(address, "the team's barriers");
+        });
+        let membership = Membership { health: health.clone(), state, retired: Mutex::default(), watchdog };
+        let membership = Held::new(platform, membership);
+        call.agree(factory.zero(Usage::new().keep(&membership), address, bytes))?;
+        Ok(membership)
+    });
+    initialised.inspect_err(|_| health.abandon())
+}

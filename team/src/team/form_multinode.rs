@@ -1,0 +1,215 @@
+//! Forming a team that spans machines: a team on each, and an engine between them.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use symgpu_hal::extend::{Held, Serial};
+use symgpu_hal::{Error, Platform, Result};
+
+use crate::bootstrap::JOIN;
+use crate::bootstrap::rendezvous::Rendezvous;
+use crate::errors::{blame, require_equal};
+use crate::id::TeamId;
+use crate::member::Member;
+use crate::multinode::proxy::NetworkProxy;
+use crate::multinode::transport::{Channel, Patience, Transport};
+use crate::multinode::vendor::Vendor;
+use crate::multinode::{Hosts, MultiNode, machines_of, seat_of};
+use crate::options::{Engine, MAX_RANKS, TeamOptions, require_seat};
+use crate::team::form::{Parent, TeamBuilder};
+use crate::team::handle::Team;
+
+/// What a rank says in a round of [`MultiNodeBuilder::link`].
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Word {
+    Offer {
+        member: Member,
+        checked: bool,
+        engine: Engine,
+        free_tag: u32,
+        /// The vendor's engine's name with, from rank 0, the ids of two networks.
+        vendor: Result<(String, Vec<Vec<u8>>)>,
+    },
+    Opened(Result<()>),
+}
+
+/// How many times [`MultiNodeBuilder::link`] gathers, unless one of them fails.
+pub(crate) const ROUNDS: usize = 2;
+
+/// The ranks of a spanning team to be, each with its team on its machine.
+pub(crate) struct MultiNodeBuilder<'a> {
+    /// Gives an error to all, or every rank's word.
+    pub gather: &'a mut dyn FnMut(Result<Word>) -> Result<Vec<Word>>,
+    /// A channel, and these ranks' numbers in it.
+    pub channel: Option<(&'a Channel, &'a [usize])>,
+    pub origin: (TeamId, Vec<usize>),
+}
+
+impl MultiNodeBuilder<'_> {
+    pub fn link(self, node: Result<Team>) -> Result<Team> {
+        let mine = node.as_ref().map_err(Error::clone).map(|node| offer(node, &self));
+        let offers = (self.gather)(mine)?;
+        let node = node?;
+        let (mut members, mut engines, mut vendors) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut any_checked, mut first_tag) = (false, 0);
+        for word in offers {
+            let Word::Offer { member, checked, engine, free_tag, vendor } = word else { continue };
+            (any_checked, first_tag) = (any_checked || checked, first_tag.max(free_tag));
+            members.push(member);
+            engines.push(format!("{engine:?}"));
+            vendors.push(vendor.map_err(|error| blame(vendors.len(), &error)));
+        }
+        let (wanted, size) = (node.0.options.engine, members.len());
+        let channel = self.channel.map(|(channel, ranks)| channel.part(ranks, first_tag));
+        let vendor =
+            vendors.into_iter().collect::<Result<Vec<_>>>().map(|mut vendors| vendors.swap_remove(0));
+        let tries_vendor = vendor.is_ok() && wanted != Engine::Transport;
+
+        let hosts =
+            require_equal("the engine", engines, "choose the same on all ranks").and_then(|()| {
+                match (&channel, &vendor) {
+                    (_, Err(error)) if wanted == Engine::Vendor || channel.is_none() => {
+                        Err(no_engine(error.cause()))
+                    }
+                    (None, _) if wanted == Engine::Transport => {
+                        Err(no_engine("the team was not joined over a transport"))
+                    }
+                    (Some(channel), _) => Ok(Hosts::Transport(
+                        channel.clone(),
+                        NetworkProxy::start(node.device(), node.health(), channel, size)?,
+                    )),
+                    (None, vendor) => {
+                        Ok(Hosts::Vendor(open_vendor(&node, vendor, 1, size)?, node.device().stream()?))
+                    }
+                }
+            });
+        let streams =
+            (tries_vendor && hosts.is_ok()).then(|| open_vendor(&node, &vendor, 0, size)).transpose();
+        // With a transport to fall back on, the vendor's failure is only a vote against it.
+        let may_fall_back = wanted == Engine::Auto && channel.is_some();
+        let vote = streams.as_ref().map(|_| ()).map_err(Error::clone);
+        let outcome = hosts.as_ref().map_err(Error::clone).and(match vote {
+            Err(error) if !may_fall_back => Err(error),
+            vote => Ok(Word::Opened(vote)),
+        });
+        let votes = (self.gather)(outcome)?;
+        let objection = votes
+            .into_iter()
+            .find_map(|word| if let Word::Opened(Err(error)) = word { Some(error) } else { None });
+        if let Some(error) = &objection {
+            tracing::warn!(%error, "the vendor's network engine could not be used, so the transport is");
+        }
+        let streams = streams.ok().flatten().filter(|_| objection.is_none());
+        let engine = match (&streams, vendor, &channel) {
+            (None, _, Some(channel)) => channel.transport.name().to_owned(),
+            (_, vendor, _) => vendor?.0,
+        };
+        let multi_node = MultiNode {
+            machines: machines_of(members.iter().map(|member| &member.machine)),
+            members,
+            origin: self.origin,
+            checked: any_checked,
+            engine,
+            hosts: hosts?,
+            streams,
+            serial: Serial::new(),
+        };
+        Ok(Team(node.0.clone(), Some(Held::new(node.platform(), multi_node))))
+    }
+}
+
+fn offer(node: &Team, builder: &MultiNodeBuilder<'_>) -> Word {
+    let (backend, engine) = (node.platform().backend(), node.0.options.engine);
+    let vendor = || {
+        let name = backend.network_engine()?;
+        if node.ranks_on_card() > 1 {
+            return Err(Error::unsupported(format!("{name} needs a device for each rank of a machine")));
+        }
+        let needed =
+            if node.health().name(node.rank()) != 0 { 0 } else { 1 + usize::from(builder.channel.is_none()) };
+        Ok((name, (0..needed).map(|_| backend.network_id()).collect::<Result<_>>()?))
+    };
+    Word::Offer {
+        member: node.members()[node.rank()].clone(),
+        checked: node.is_checked(),
+        engine,
+        free_tag: builder.channel.map_or(0, |(channel, _)| channel.free_tag()),
+        vendor: if engine == Engine::Transport { Ok(Default::default()) } else { vendor() },
+    }
+}
+
+fn open_vendor(
+    node: &Team,
+    offer: &Result<(String, Vec<Vec<u8>>)>,
+    index: usize,
+    size: usize,
+) -> Result<Vendor> {
+    let id =
+        offer.as_ref().map_err(Error::clone)?.1.get(index).ok_or_else(|| no_engine("rank 0 made no id"))?;
+    let vendor = Vendor::open(node.device(), node.health(), id, size)?;
+    vendor.await_ready().map(|()| vendor)
+}
+
+fn no_engine(reason: &str) -> Error {
+    Error::unsupported(format!(
+        "the team spans machines and has no engine between them ({reason}); join through MPI, or install the \
+         vendor's collective library"
+    ))
+}
+
+impl TeamOptions {
+    /// Joins the ranks of `transport`, which may be on several machines, and keeps it if they are. Collective.
+    #[track_caller]
+    pub fn join_over(&self, platform: &Platform, transport: Arc<dyn Transport>) -> Result<Team> {
+        platform.call(JOIN, || {
+            platform.wait_for(&"the other ranks to join", self.timeout, || {
+                Ok(transport.is_ready()?.then_some(()))
+            })?;
+            let (rank, size, channel) = (transport.rank(), transport.size(), Channel::new(transport));
+            require_seat(rank, size, usize::MAX)?;
+            let patience = Patience { platform, timeout: self.timeout, interrupt: &|| Ok(()) };
+            let builder =
+                TeamBuilder { rank, size, all_gather: &mut |bytes| channel.all_gather(&patience, bytes) };
+            builder.form_anywhere(platform, self, Parent::new(), Some(&channel))
+        })
+    }
+}
+
+impl TeamBuilder<'_> {
+    /// Forms a team of ranks that may be on several machines.
+    pub fn form_anywhere(
+        mut self,
+        platform: &Platform,
+        options: &TeamOptions,
+        parent: Parent,
+        channel: Option<&Channel>,
+    ) -> Result<Team> {
+        let places = self
+            .gather(TeamId::new().map(|nonce| (options.machine_name(), platform.name().to_owned(), nonce)))?;
+        require_equal(
+            "the backend",
+            places.iter().map(|place| &place.1),
+            "choose the same one in every process",
+        )?;
+        let machines = machines_of(places.iter().map(|place| &place.0));
+        machines.iter().try_for_each(|ranks| require_seat(0, ranks.len(), MAX_RANKS))?;
+        if machines.len() == 1 {
+            let device = options.place(platform, self.rank);
+            return self.form(device, options, parent);
+        }
+
+        let (machine, rank) = seat_of(&machines, self.rank);
+        let (names, root, everyone) = (machines[machine].clone(), places[0].2, Vec::from_iter(0..self.size));
+        let (id, size, timeout) = (places[names[0]].2, names.len(), options.timeout);
+        let parent = Parent { origin: Some((root, names.clone())), names: Some(names), ..parent };
+        let node = Rendezvous { platform, id, rank, size, timeout, interrupt: &|| Ok(()) }.meet().and_then(
+            |mut hub| {
+                let builder = TeamBuilder { rank, size, all_gather: &mut |bytes| hub.all_gather(bytes) };
+                builder.form(options.place(platform, rank), options, parent)
+            },
+        );
+        let channel = channel.map(|channel| (channel, &everyone[..]));
+        MultiNodeBuilder { gather: &mut |word| self.gather(word), channel, origin: (root, everyone.clone()) }
+            .link(node)
+    }
+}

@@ -1,0 +1,234 @@
+//! Teams that are made of some of another team's ranks.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use symgpu_hal::internal::PlatformInternals;
+use symgpu_hal::raw::Wait;
+use symgpu_hal::{Error, ErrorKind, Result};
+
+use crate::bootstrap::rendezvous::Rendezvous;
+use crate::bootstrap::threads::ThreadGather;
+use crate::control::agreement::Call;
+use crate::control::block::Standing;
+use crate::errors::{left, require_equal};
+use crate::id::TeamId;
+use crate::team::form::{Parent, TeamBuilder};
+use crate::team::form_multinode::{MultiNodeBuilder, ROUNDS, Word};
+use crate::team::handle::Team;
+
+/// One rank's two teams in a grid. See [`Team::grid`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The ranks of this rank's row. Its rank there is its column.
+    pub row: Team,
+    /// The ranks of this rank's column. Its rank there is its row.
+    pub column: Team,
+}
+
+/// A team that is split off has its own heap and its own failure, and may outlive its parent.
+impl Team {
+    /// Makes a team of the ranks that pass the same `color`, in the order of `key` and then of rank. Collective.
+    #[track_caller]
+    pub fn split(&self, color: usize, key: usize) -> Result<Team> {
+        self.collective("Team::split", |call| self.split_by(call, color, key))
+    }
+
+    /// Makes a team of the ranks that pass a key, in its order. The others get `None`. Collective.
+    #[track_caller]
+    pub fn subset(&self, key: Option<usize>) -> Result<Option<Team>> {
+        self.collective("Team::subset", |call| self.subset_by(call, key))
+    }
+
+    /// Makes a team of `count` ranks: `start`, `start + stride` and so on. The others get `None`. Collective.
+    #[track_caller]
+    pub fn split_strided(&self, start: usize, stride: isize, count: usize) -> Result<Option<Team>> {
+        self.collective("Team::split_strided", |call| {
+            let asked = format!("{count} ranks from {start} by {stride}");
+            require_equal("the ranks", call.gather(Ok(asked.clone()))?, "pass the same on all ranks")?;
+            let nth = |index: usize| start as i128 + stride as i128 * index as i128;
+            let fits = |index| (0..self.size() as i128).contains(&nth(index));
+            if !(1..=self.size()).contains(&count)
+                || (stride == 0 && count > 1)
+                || !fits(0)
+                || !fits(count - 1)
+            {
+                let last = self.size() - 1;
+                return Err(Error::invalid(format!(
+                    "cannot take {asked}; name distinct ranks from 0 to {last}"
+                )));
+            }
+            self.subset_by(call, (0..count).find(|&index| nth(index) == self.rank() as i128))
+        })
+    }
+
+    /// Lays the ranks out row by row, and makes this rank's row and column into teams. Collective.
+    #[track_caller]
+    pub fn grid(&self, rows: usize, columns: usize) -> Result<Grid> {
+        self.collective("Team::grid", |call| {
+            let shape = format!("{rows} by {columns}");
+            require_equal("the grid", call.gather(Ok(shape.clone()))?, "pass the same on all ranks")?;
+            if rows.checked_mul(columns) != Some(self.size()) {
+                let size = self.size();
+                return Err(Error::invalid(format!(
+                    "a grid of {shape} does not have the team's {size} ranks"
+                )));
+            }
+            let (row, column) = (self.rank() / columns, self.rank() % columns);
+            Ok(Grid { row: self.split_by(call, row, column)?, column: self.split_by(call, column, row)? })
+        })
+    }
+
+    /// The number that this team's `rank` has in `other`, if it is there. Both teams come from one that was joined.
+    pub fn translate_rank(&self, rank: usize, other: &Team) -> Result<Option<usize>> {
+        let translate = || {
+            self.require_rank(rank)?;
+            let ((root, ours), (other_root, theirs)) = (self.origin(), other.origin());
+            if root != other_root {
+                return Err(Error::invalid("the teams were joined separately; split both off one team"));
+            }
+            Ok(theirs.iter().position(|&original| original == ours[rank]))
+        };
+        translate().map_err(|error| error.during("Team::translate_rank"))
+    }
+
+    /// Makes a team of the ranks that call this, in their order. It works after the team has failed.
+    ///
+    /// It waits until every rank has called it, died or dropped the team, and at most for the team's timeout. A
+    /// rank that calls later gets an error. It covers one machine, so a team that spans several asks its `node`.
+    #[track_caller]
+    pub fn survivors(&self) -> Result<Team> {
+        self.platform().call("Team::survivors", || {
+            self.require_one_machine()?;
+            let control = &self.health().control;
+            let attempt = self.0.regroupings.fetch_add(1, Ordering::Relaxed);
+            let Some([volunteers, closed]) = control.roll_call(attempt) else {
+                let cause =
+                    "this team has been asked for its survivors too often; go on with the team that it gave";
+                return Err(Error::new(ErrorKind::LimitExceeded, cause));
+            };
+            volunteers.fetch_or(1 << self.rank(), Ordering::AcqRel);
+            let is_present = |rank| control.standing(rank) == Standing::Present;
+            // Going on without the ranks that do not come is no failure.
+            let wait = Wait::idle(&"the other survivors", Duration::from_millis(1));
+            self.platform().host().wait(
+                wait.until(self.platform().now().saturating_add(self.timeout())),
+                &mut || {
+                    let volunteers = volunteers.load(Ordering::Acquire);
+                    closed.load(Ordering::Acquire) != 0
+                        || (0..self.size()).all(|rank| volunteers >> rank & 1 == 1 || !is_present(rank))
+                },
+            );
+            let living =
+                (0..self.size()).filter(|&rank| is_present(rank)).fold(0, |mask, rank| mask | 1 << rank);
+            let list = volunteers.load(Ordering::Acquire) & living;
+            let list =
+                closed.compare_exchange(0, list, Ordering::AcqRel, Ordering::Acquire).err().unwrap_or(list);
+            let ranks: Vec<_> = (0..self.size()).filter(|rank| list >> rank & 1 == 1).collect();
+            if !ranks.contains(&self.rank()) {
+                let cause =
+                    format!("the survivors went on without rank {}, which came too late", self.rank());
+                return Err(Error::new(ErrorKind::Timeout, cause).with_rank(self.rank()));
+            }
+            let lost = || ranks.iter().find(|&&rank| !is_present(rank)).map(|&rank| left(self.rank(), rank));
+            self.form_child(&format!("survivors {attempt}"), &ranks, None, &|| lost().map_or(Ok(()), Err))
+        })
+    }
+
+    fn split_by(&self, call: &Call<'_>, color: usize, key: usize) -> Result<Team> {
+        let seats = call.gather(Ok((color, key)))?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| seats[rank].0 == color).collect();
+        ranks.sort_by_key(|&rank| seats[rank].1);
+        let straddles = |color| self.straddles((0..self.size()).filter(|&rank| seats[rank].0 == color));
+        let any_straddles = self.spans_machines() && seats.iter().any(|seat| straddles(seat.0));
+        let part = self.form_part(call, color, Some(&ranks), any_straddles)?;
+        part.ok_or_else(|| Error::invalid("the rank is not in its own part"))
+    }
+
+    fn subset_by(&self, call: &Call<'_>, key: Option<usize>) -> Result<Option<Team>> {
+        let keys = call.gather(Ok(key))?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| keys[rank].is_some()).collect();
+        ranks.sort_by_key(|&rank| keys[rank]);
+        self.form_part(call, 0, key.map(|_| &ranks[..]), self.straddles(ranks.iter().copied()))
+    }
+
+    fn straddles(&self, mut ranks: impl Iterator<Item = usize>) -> bool {
+        let machine = |rank: usize| &self.members()[rank].machine;
+        ranks.next().is_some_and(|first| ranks.any(|rank| machine(rank) != machine(first)))
+    }
+
+    /// Forms this rank's part, if it has one, while the other ranks form theirs.
+    fn form_part(
+        &self,
+        call: &Call<'_>,
+        color: usize,
+        ranks: Option<&[usize]>,
+        any_straddles: bool,
+    ) -> Result<Option<Team>> {
+        let straddling = ranks.filter(|ranks| self.straddles(ranks.iter().copied()));
+        let node = ranks.map(|ranks| {
+            let (names, here): (Vec<_>, Vec<_>) = ranks
+                .iter()
+                .enumerate()
+                .filter_map(|(name, &rank)| Some((name, self.node_rank(rank).ok()?)))
+                .unzip();
+            let name = format!("{} {color}", call.rounds());
+            self.node().form_child(&name, &here, straddling.map(|_| names), &|| self.check())
+        });
+        let node = call.agree(node.transpose())?;
+        match (straddling, node) {
+            (Some(ranks), Some(node)) => {
+                let gather = &mut |word: Result<Word>| {
+                    let mut words = call.gather(word.map(Some))?;
+                    Ok(ranks.iter().filter_map(|&rank| words[rank].take()).collect())
+                };
+                let (root, originals) = self.origin();
+                let origin = (root, ranks.iter().map(|&rank| originals[rank]).collect());
+                let channel = self
+                    .1
+                    .as_ref()
+                    .and_then(|multi_node| multi_node.channel())
+                    .map(|channel| (channel, ranks));
+                MultiNodeBuilder { gather, channel, origin }.link(Ok(node)).map(Some)
+            }
+            (_, node) => {
+                (0..if any_straddles { ROUNDS } else { 0 })
+                    .try_for_each(|_| call.gather(Ok(None::<Word>)).map(drop))?;
+                Ok(node)
+            }
+        }
+    }
+
+    /// Forms a team of `ranks`, which include this one and all pass the same `name`.
+    fn form_child(
+        &self,
+        name: &str,
+        ranks: &[usize],
+        names: Option<Vec<usize>>,
+        interrupt: &(dyn Fn() -> Result<()> + Sync),
+    ) -> Result<Team> {
+        let (platform, roster, timeout) = (self.platform(), &self.0.hosts.roster, self.timeout());
+        let id = TeamId::named(format!("{} {name}", roster.id()));
+        let (rank, size) = (ranks.iter().take_while(|&&rank| rank != self.rank()).count(), ranks.len());
+        let (root, originals) = self.origin();
+        let origin = Some((root, ranks.iter().map(|&rank| originals[rank]).collect()));
+        let parent = Parent { origin, names, ..self.0.parent.clone() };
+        let (device, options) = (Ok(self.device().clone()), self.0.options.clone().timeout(timeout));
+        if ranks.iter().all(|&rank| roster.shares_process(rank)) {
+            let mut table = ThreadGather::new(platform, id, rank, size, timeout, interrupt);
+            TeamBuilder { rank, size, all_gather: &mut |bytes| table.all_gather(bytes) }
+                .form(device, &options, parent)
+        } else {
+            let mut hub = Rendezvous { platform, id, rank, size, timeout, interrupt }.meet()?;
+            TeamBuilder { rank, size, all_gather: &mut |bytes| hub.all_gather(bytes) }
+                .form(device, &options, parent)
+        }
+    }
+
+    /// The team that was joined, and each rank's number in it.
+    fn origin(&self) -> (TeamId, Vec<usize>) {
+        let known = self.1.as_ref().map(|multi_node| &multi_node.origin).or(self.0.parent.origin.as_ref());
+        known.cloned().unwrap_or_else(|| (self.0.hosts.roster.id(), (0..self.size()).collect()))
+    }
+}
