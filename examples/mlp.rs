@@ -63,7 +63,7 @@ impl Shard {
 fn forward(team: &Team, layer: &Layer, inputs: &[f32], is_timed: bool) -> Result<Vec<f32>> {
     let (comm, stream) = (Communicator::new(team)?, team.device().stream()?);
     let mut shard = Shard::new(team, &stream, layer)?;
-    // Building a plan loads code, which cannot happen while a rank on the same card waits in the all-reduce.
+    // Building a plan loads code, which cannot happen while a rank on the same GPU waits in the all-reduce.
     shard.multiply(&stream)?;
     team.host_barrier()?;
     let step = stream.capture(|stream| shard.multiply(stream).and_then(|()| shard.sum(stream, &comm)))?;

@@ -15,6 +15,7 @@ mod runner;
 mod settings;
 mod stand_in;
 mod trace;
+mod traffic;
 mod work;
 
 pub use backend::MockBackend;
@@ -27,3 +28,4 @@ pub use runner::Run;
 pub use settings::{Checks, Mock};
 pub use stand_in::KernelCall;
 pub use trace::{Operation, OperationKind};
+pub use traffic::Traffic;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::{Value, json};
 
+use crate::Traffic;
 use crate::memory::Place;
 
 const TIMELINE_FORMAT: u32 = 1;
@@ -47,6 +48,8 @@ pub struct Operation {
     pub agent: String,
     /// The bytes that a copy or a fill writes; otherwise 0.
     pub bytes: usize,
+    /// What it moved over the links, indexed by device. It ends at the last device that has any traffic.
+    pub traffic: Vec<Traffic>,
     /// The call of the safe API that it belongs to; empty for the library's own work.
     pub call: &'static str,
     /// Where that call was made.
@@ -122,6 +125,8 @@ impl Trace {
                     "bytes": operation.bytes, "call": operation.call, "in_graph": operation.in_graph,
                     "caller": operation.caller.map(|caller| format!("{}:{}", caller.file(), caller.line())),
                     "finished": operation.finished.is_some(),
+                    "sent": Vec::from_iter(operation.traffic.iter().map(|traffic| traffic.sent)),
+                    "received": Vec::from_iter(operation.traffic.iter().map(|traffic| traffic.received)),
                 },
             }));
         }

@@ -1,4 +1,4 @@
-// Hand-written one-shot and two-shot f32 all-reduces among ranks that share one card, with a stream each. They are
+// Hand-written one-shot and two-shot f32 all-reduces among ranks that share one GPU, with a stream each. They are
 // yardsticks: they check one element, and take only aligned sizes.
 #include <cuda_runtime.h>
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Hand-written yardsticks for small messages on one card: a packet all-reduce among 8 ranks, and a kernel that asks
+// Hand-written yardsticks for small messages on one GPU: a packet all-reduce among 8 ranks, and a kernel that asks
 // a host thread for a copy and a signal.
 #include <cuda.h>
 #include <cuda_runtime.h>

@@ -182,6 +182,7 @@ fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
             "{bytes:>12} {count:>12} {dtype:>5} {reduce:>7} {algorithm:>11} {time_us:>10.2} {rate:>8.2} {bus:>8.2} \
              {memory:>8.1} {wrong:>7}"
         ));
+        row.link_bytes.iter().for_each(|link| print(format!("# busiest link: {link} bytes")));
         row.idle_cpu.iter().for_each(|share| print(format!("# idle: {:.2}% of a core for each proxy thread", share * 100.0)));
         report.rows.push(row);
     })?;
@@ -193,7 +194,7 @@ fn placement(team: &Team) -> String {
     let caveat = if team.platform().name() == Backend::Mock.name() {
         "on the mock, whose times say nothing about hardware"
     } else if team.most_ranks_on_a_card() > 1 {
-        "that share a card, so this is no multi-GPU figure"
+        "that share a GPU, so this is no multi-GPU figure"
     } else {
         "with a device each"
     };

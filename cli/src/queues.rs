@@ -1,4 +1,4 @@
-//! Ranks that share a card each need hardware queues, and the drivers read how many to make as they start.
+//! Ranks that share a GPU each need hardware queues, and the drivers read how many to make as they start.
 
 const VARIABLES: [&str; 2] = ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"];
 const MOST: usize = 32;

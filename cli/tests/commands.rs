@@ -59,6 +59,22 @@ fn bench_runs_and_checks_every_operation() {
 }
 
 #[test]
+fn bench_counts_the_bytes_on_the_busiest_link() {
+    let link_bytes =
+        |arguments: &str| bench(&format!("{arguments} -b 64K -e 64K"))[0]["link_bytes"].as_u64().unwrap();
+    let near = |found: u64, payload: u64| assert!((payload..payload + 2048).contains(&found), "{found}");
+    assert_eq!(link_bytes("copy --ranks 2"), 0);
+    assert_eq!(link_bytes("put-signal --ranks 2 --devices 0"), 0);
+    for placement in ["", " --processes", " --graph --one-thread"] {
+        near(link_bytes(&format!("put-signal --ranks 2{placement}")), 64 << 10);
+    }
+    // Each device feeds the whole message to the switch, and stores its quarter of the result.
+    for placement in ["", " --processes"] {
+        near(link_bytes(&format!("all-reduce --ranks 4 --algorithm multicast{placement}")), 80 << 10);
+    }
+}
+
+#[test]
 fn bench_takes_the_flags_of_nccl_tests() {
     let rows = bench(
         "all_reduce --ranks 2 --devices 1 -b 64 -e 1K -f 4 -d half -o avg -n 1 -w 0 --graph --algorithm two-shot",

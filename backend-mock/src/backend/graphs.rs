@@ -164,7 +164,8 @@ unsafe impl Graphs for MockBackend {
                 Node::Work(command, origin) => (on, command.clone(), Some(*origin)),
                 Node::Wait(point) => (on, wait(Arc::clone(&markers[*point])), None),
                 Node::Record => {
-                    let marker = Marker::new(rank, state.streams.get(on).map_or(&name, |on| &on.lane.name));
+                    let marker =
+                        Marker::new(rank, state.streams.get(on).map_or(&name, |on| &on.executor.name));
                     markers.push(marker.clone());
                     (on, record(marker), None)
                 }
@@ -178,8 +179,8 @@ unsafe impl Graphs for MockBackend {
         }
         // A branch may lie on a device that has been lost since the capture.
         let state = &mut *locked;
-        state.world.wreckage |= state.world.devices.iter().any(|device| device.lost.is_some());
-        state.streams.clear_wreckage(&mut state.world);
+        state.world.has_lost_work |= state.world.devices.iter().any(|device| device.lost.is_some());
+        state.streams.discard_lost_work(&mut state.world);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use crate::machine::{Caller, Locked, ThreadKind};
 use crate::memory::{Accessor, Buffer, Place, Violation};
 use crate::race::{AccessKind, Clock, Mode};
 use crate::trace::{Operation, OperationKind};
-use crate::work::Arrival;
+use crate::work::AllocationPoint;
 
 const ANYWHERE: Accessor = Accessor { device: None, sequence: None };
 
@@ -89,6 +89,7 @@ impl Locked<'_> {
             rank,
             agent: self.thread_name(),
             bytes: 0,
+            traffic: Vec::new(),
             call,
             caller: location,
             in_graph: false,
@@ -196,9 +197,12 @@ impl Inspector for MockBackend {
         // An idle stream is there already.
         match stream.filter(|stream| locked.streams.get(stream.id).is_some_and(|stream| stream.backlog() > 0))
         {
-            Some(stream) => {
-                locked.streams.push(stream.id, Arrival { place, born }.into(), origin, Clock::default())
-            }
+            Some(stream) => locked.streams.push(
+                stream.id,
+                AllocationPoint { place, born }.into(),
+                origin,
+                Clock::default(),
+            ),
             None => locked.world.renew(place, born),
         }
     }
@@ -222,7 +226,7 @@ impl Inspector for MockBackend {
     fn host_store(&self, address: Address) {
         let mut locked = self.machine.lock();
         locked.host_access(address, 8, Mode::atomic(AccessKind::Write, Ordering::Release, 8));
-        locked.stall.hasten();
+        locked.stall.push_soon();
     }
 
     fn host_load(&self, address: Address) {

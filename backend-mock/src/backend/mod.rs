@@ -22,7 +22,7 @@ use self::modules::{Function, LoadedModule};
 use self::streams::Event;
 use crate::machine::{Machine, State};
 use crate::memory::{Kind, Target};
-use crate::{Fault, Finding, Mock};
+use crate::{Fault, Finding, Mock, Traffic};
 
 /// A simulated machine, as a [`Backend`].
 pub struct MockBackend {
@@ -91,6 +91,11 @@ impl MockBackend {
         state.world.findings.clone()
     }
 
+    /// What the work of this process has moved over each device's links so far, indexed by device.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.machine.observe().world.traffic.clone()
+    }
+
     /// Describes the memory and the handles that are alive. After [`Platform::settle`], these are the leaks.
     pub fn live_resources(&self) -> Vec<String> {
         self.machine.observe().live_resources()
@@ -110,7 +115,7 @@ impl State {
             }
         }
         let mut streams: Vec<_> =
-            self.streams.iter().map(|stream| (stream.rank, &*stream.lane.name)).collect();
+            self.streams.iter().map(|stream| (stream.rank, &*stream.executor.name)).collect();
         streams.sort_unstable();
         found.extend(streams.into_iter().map(|(rank, name)| match rank {
             Some(rank) => format!("{name} of rank {rank}"),

@@ -76,7 +76,7 @@ impl MockBackend {
         at: Option<Address>,
     ) -> Result<Address> {
         let mut locked = self.machine.call(Call::MapMulticast)?;
-        locked.group(group, Some(bytes))?.seat_of(device)?;
+        locked.group(group, Some(bytes))?.row_of(device)?;
         let id = locked.group_id(group)?;
         locked.map_shareable(Target::Group(id), bytes, device, at)
     }

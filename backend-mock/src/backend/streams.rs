@@ -14,7 +14,7 @@ use crate::faults::Call;
 use crate::machine::Locked;
 use crate::race::{AgentKind, Clock};
 use crate::work::{
-    Closure, Command, DeviceMemory, Fill, Lane, Marker, Record, Transfer, WaitEvent, WaitWord, WriteWord,
+    Closure, Command, DeviceMemory, Executor, Fill, Marker, Record, Transfer, WaitEvent, WaitWord, WriteWord,
 };
 
 const MAX_WORD_OPS: usize = 128;
@@ -42,15 +42,15 @@ impl Locked<'_> {
         self.world.usable(device)?;
         let (rank, creator, state) = (self.caller.rank, self.host_clock(), &mut **self);
         let count = state.objects.stream_counts.entry((rank, noun)).or_default();
-        let lane = Lane { device, name: format!("{noun} {count}").into(), agent: None };
+        let executor = Executor { device, name: format!("{noun} {count}").into(), agent: None };
         *count += 1;
-        Ok(RawStream { device, id: state.streams.create(&mut state.world, lane, kind, rank, &creator) })
+        Ok(RawStream { device, id: state.streams.create(&mut state.world, executor, kind, rank, &creator) })
     }
 
     /// Refuses a stream that is not live, or whose device is lost.
-    pub(super) fn check_stream(&self, stream: RawStream) -> Result<&Lane> {
-        let lane = &self.streams.get(stream.id).ok_or_else(|| unknown("stream"))?.lane;
-        self.world.usable(lane.device).map(|_| lane)
+    pub(super) fn check_stream(&self, stream: RawStream) -> Result<&Executor> {
+        let executor = &self.streams.get(stream.id).ok_or_else(|| unknown("stream"))?.executor;
+        self.world.usable(executor.device).map(|_| executor)
     }
 
     /// Queues work, or adds it to the stream's capture.
@@ -151,7 +151,7 @@ unsafe impl Streams for MockBackend {
 
     unsafe fn adopt_stream(&self, device: Ordinal, native: u64) -> Result<RawStream> {
         let state = self.machine.observe();
-        let found = state.streams.get(native).filter(|stream| stream.lane.device == device);
+        let found = state.streams.get(native).filter(|stream| stream.executor.device == device);
         found.map(|_| RawStream { device, id: native }).ok_or_else(|| unknown("stream"))
     }
 }

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::panic::Location;
 
+/// The calling thread's identity and current call.
+///
 /// While one thread evaluates another's condition, it takes on the other's `Caller`.
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {

@@ -12,7 +12,7 @@ pub(crate) struct Footprint {
 
 /// What is left of one multiprocessor.
 #[derive(Clone, Copy)]
-struct Room {
+struct FreeResources {
     blocks: u32,
     warps: u32,
     shared_bytes: usize,
@@ -24,7 +24,7 @@ impl Footprint {
     }
 }
 
-impl Room {
+impl FreeResources {
     fn holds(&self, block: Footprint) -> u32 {
         let by_memory = self.shared_bytes.checked_div(block.shared_bytes).unwrap_or(usize::MAX);
         (self.blocks.min(self.warps / block.warps()) as usize).min(by_memory) as u32
@@ -35,14 +35,14 @@ pub(crate) struct Device {
     pub info: DeviceInfo,
     pub used_memory: u64,
     pub lost: Option<Error>,
-    empty: Room,
-    multiprocessors: Vec<Room>,
+    empty: FreeResources,
+    multiprocessors: Vec<FreeResources>,
 }
 
 impl Device {
     pub fn new(info: DeviceInfo, blocks: u32) -> Self {
         let warps = info.max_threads_per_multiprocessor / 32;
-        let empty = Room { blocks, warps, shared_bytes: info.max_shared_memory_per_block };
+        let empty = FreeResources { blocks, warps, shared_bytes: info.max_shared_memory_per_block };
         Self {
             multiprocessors: vec![empty; info.multiprocessors as usize],
             info,
@@ -57,24 +57,24 @@ impl Device {
     }
 
     /// How many more such blocks fit now.
-    pub fn room_for(&self, block: Footprint) -> u64 {
-        self.multiprocessors.iter().map(|room| u64::from(room.holds(block))).sum()
+    pub fn free_slots(&self, block: Footprint) -> u64 {
+        self.multiprocessors.iter().map(|free| u64::from(free.holds(block))).sum()
     }
 
-    /// Places a block on the emptiest multiprocessor that has room.
+    /// Places a block on the emptiest multiprocessor on which it fits.
     pub fn occupy(&mut self, block: Footprint) -> Option<usize> {
-        let fitting = self.multiprocessors.iter_mut().enumerate().filter(|(_, room)| room.holds(block) > 0);
-        let (index, room) = fitting.max_by_key(|(_, room)| room.warps)?;
-        room.blocks -= 1;
-        room.warps -= block.warps();
-        room.shared_bytes -= block.shared_bytes;
+        let fitting = self.multiprocessors.iter_mut().enumerate().filter(|(_, free)| free.holds(block) > 0);
+        let (index, free) = fitting.max_by_key(|(_, free)| free.warps)?;
+        free.blocks -= 1;
+        free.warps -= block.warps();
+        free.shared_bytes -= block.shared_bytes;
         Some(index)
     }
 
     pub fn vacate(&mut self, multiprocessor: usize, block: Footprint) {
-        let room = &mut self.multiprocessors[multiprocessor];
-        room.blocks += 1;
-        room.warps += block.warps();
-        room.shared_bytes += block.shared_bytes;
+        let free = &mut self.multiprocessors[multiprocessor];
+        free.blocks += 1;
+        free.warps += block.warps();
+        free.shared_bytes += block.shared_bytes;
     }
 }

@@ -8,9 +8,9 @@ use symgpu_hal::raw::{Polling, Wait};
 use super::{Machine, State};
 use crate::work::{FREE_SLICE, Push};
 
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const SHORTEST_POLL: Duration = Duration::from_micros(20);
 /// Nothing announces a store by the host or by another process, so blocked work is polled this often.
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_POLL: Duration = Duration::from_millis(1);
 /// Parked warps are pushed this long after work last got somewhere, and then at doubling intervals. Most waits
 /// are just for a slow peer, from which a push would take the processor.
 const FIRST_PUSH: Duration = Duration::from_millis(20);
@@ -22,20 +22,20 @@ const PUSH_SHARE: u32 = 8;
 const THOROUGH_PUSHES: u32 = 8;
 
 /// When to push parked warps.
-struct Pusher {
+struct RetryTimer {
     progress: u64,
     stalled: Instant,
     pushed: Instant,
     rest: Duration,
     pushes: u32,
     /// Whether the last push got somewhere. One warp that gives up is usually the first of many.
-    thawing: bool,
+    advancing: bool,
 }
 
-impl Pusher {
+impl RetryTimer {
     fn new() -> Self {
         let now = Instant::now();
-        Self { progress: 0, stalled: now, pushed: now, rest: Duration::ZERO, pushes: 0, thawing: false }
+        Self { progress: 0, stalled: now, pushed: now, rest: Duration::ZERO, pushes: 0, advancing: false }
     }
 
     fn push_if_due(&mut self, State { streams, world, .. }: &mut State) {
@@ -49,14 +49,14 @@ impl Pusher {
                 self.pushed.saturating_duration_since(self.stalled).min(LONGEST_PUSH_INTERVAL).max(self.rest)
             }
         };
-        if self.thawing || now - self.pushed >= interval {
+        if self.advancing || now - self.pushed >= interval {
             self.pushes = self.pushes.wrapping_add(1);
             streams.push_warps(
                 world,
                 if self.pushes.is_multiple_of(THOROUGH_PUSHES) { Push::All } else { Push::Light },
             );
             self.rest = (now.elapsed() * PUSH_SHARE).min(BUSY_PUSH_INTERVAL / 2);
-            (self.thawing, self.pushed) = (world.progress != self.progress, Instant::now());
+            (self.advancing, self.pushed) = (world.progress != self.progress, Instant::now());
         }
     }
 }
@@ -74,26 +74,26 @@ impl State {
 }
 
 /// Sleeping for a share of the time so far bounds the delay that polling adds.
-fn nap(idle_since: Instant, longest: Duration) -> Duration {
-    (idle_since.elapsed() / 8).min(longest).max(SHORTEST_NAP)
+fn poll_interval(idle_since: Instant, longest: Duration) -> Duration {
+    (idle_since.elapsed() / 8).min(longest).max(SHORTEST_POLL)
 }
 
 impl Machine {
-    /// The worker's life.
+    /// The worker thread's loop, which runs device work until the machine is closed.
     pub fn work(&self) {
         let mut state = self.state.lock();
-        let (mut idle_since, mut pusher) = (Instant::now(), Pusher::new());
+        let (mut idle_since, mut retry_timer) = (Instant::now(), RetryTimer::new());
         while !state.closing {
-            pusher.push_if_due(&mut state);
-            if state.burst() || pusher.thawing {
+            retry_timer.push_if_due(&mut state);
+            if state.burst() || retry_timer.advancing {
                 idle_since = Instant::now();
                 self.progress.notify_all();
                 MutexGuard::bump(&mut state);
             } else if state.streams.active.is_empty() {
                 self.attention.wait(&mut state);
-                (idle_since, pusher) = (Instant::now(), Pusher::new());
+                (idle_since, retry_timer) = (Instant::now(), RetryTimer::new());
             } else {
-                self.attention.wait_for(&mut state, nap(idle_since, LONGEST_NAP));
+                self.attention.wait_for(&mut state, poll_interval(idle_since, LONGEST_POLL));
                 let State { streams, world, .. } = &mut *state;
                 streams.push_warps(world, Push::Timers);
             }
@@ -125,8 +125,10 @@ impl Machine {
             if state.burst() {
                 self.progress.notify_all();
             } else if state.world.progress == progress {
-                self.progress
-                    .wait_for(&mut state, nap(start, wait.nap).min(left).min(Polling::LONGEST_SLEEP));
+                self.progress.wait_for(
+                    &mut state,
+                    poll_interval(start, wait.nap).min(left).min(Polling::LONGEST_SLEEP),
+                );
             }
         }
     }

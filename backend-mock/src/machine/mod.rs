@@ -151,7 +151,7 @@ impl Locked<'_> {
                 Effect::LoseDevice(device) => {
                     let cause = format!("device {device} is lost: the mock was told to lose it");
                     state.world.lose(device, Error::new(ErrorKind::DeviceLost, cause));
-                    state.streams.clear_wreckage(&mut state.world);
+                    state.streams.discard_lost_work(&mut state.world);
                 }
                 Effect::Kill | Effect::Delay(_) => {}
             }

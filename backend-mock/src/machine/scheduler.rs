@@ -20,7 +20,7 @@ const CALL_NANOSECONDS: u64 = 500;
 const POLLS_PER_WAIT: u32 = 1000;
 /// For this long after a foreign thread was seen, simulated time keeps to the real clock.
 const FOREIGN_GRACE: Duration = Duration::from_millis(500);
-const FOREIGN_NAP: Duration = Duration::from_micros(200);
+const FOREIGN_POLL: Duration = Duration::from_micros(200);
 
 type Guard<'a> = MutexGuard<'a, State>;
 
@@ -32,15 +32,15 @@ enum Choice {
 
 impl State {
     fn choose(&mut self, threads_too: bool) -> Option<Choice> {
-        let style = &self.world.style;
+        let schedule = &self.world.schedule;
         let mut choices: SmallVec<[(Choice, u64); 16]> = SmallVec::new();
         for &index in &self.tasks.live {
             if threads_too && matches!(self.tasks[index].phase, Phase::Runnable) {
-                choices.push((Choice::Task(index), self.tasks[index].speed * style.thread_bias));
+                choices.push((Choice::Task(index), self.tasks[index].speed * schedule.thread_bias));
             }
         }
         for (id, stream) in self.streams.busy().filter(|(_, stream)| !stream.blocked) {
-            choices.push((Choice::Stream(id), stream.speed * style.stream_bias));
+            choices.push((Choice::Stream(id), stream.speed * schedule.stream_bias));
         }
         let total: u64 = choices.iter().map(|(_, weight)| weight).sum();
         let mut ticket = self.world.rng.u64(..total.max(1));
@@ -160,7 +160,7 @@ impl Machine {
 
     fn keep_real_time(state: &mut Guard<'_>) {
         let start = Instant::now();
-        MutexGuard::unlocked(state, || std::thread::sleep(FOREIGN_NAP));
+        MutexGuard::unlocked(state, || std::thread::sleep(FOREIGN_POLL));
         state.world.spend(start.elapsed().as_nanos() as u64);
         state.push_warps_if_due();
     }
@@ -293,7 +293,7 @@ impl Locked<'_> {
         }
         state.tasks[me].caller = caller;
         machine.finish_frees(state, me);
-        let (polls, odds) = (state.tasks[me].fruitless_polls, state.world.style.calls_per_switch);
+        let (polls, odds) = (state.tasks[me].fruitless_polls, state.world.schedule.calls_per_switch);
         if polls >= POLLS_PER_WAIT {
             state.tasks[me].fruitless_polls = 0;
             machine.block(state, me, &Wait::idle(&"something that it polls in a loop", Duration::ZERO), None);

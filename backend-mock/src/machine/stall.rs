@@ -1,7 +1,7 @@
 //! What happens when nothing can run: time passes, or a deadlock is reported.
 //!
 //! The library's timers and spinning kernels never stop by themselves, so a deadlock is a stall that outlasts
-//! [`PATIENCE`]. Time passes in steps that grow with the stall, which makes a long deadline as cheap as a short one.
+//! [`DEADLOCK_AFTER`]. Time passes in steps that grow with the stall, so a long deadline is as cheap as a short one.
 
 use symgpu_hal::raw::WaitKind;
 use symgpu_hal::{Error, ErrorKind};
@@ -12,9 +12,9 @@ use crate::findings::{Deadlock, DeadlockCause, Finding, Waiter};
 use crate::work::Push;
 
 const SECOND: u64 = 1_000_000_000;
-const PATIENCE: u64 = 5 * SECOND;
-/// The patience when deadlines are left to expire.
-const ETERNITY: u64 = 30 * 24 * 3600 * SECOND;
+const DEADLOCK_AFTER: u64 = 5 * SECOND;
+/// How long a stall may last when deadlines are left to expire.
+const LONGEST_STALL: u64 = 30 * 24 * 3600 * SECOND;
 const SHORTEST_STEP: u64 = 20_000;
 /// How long parked warps go without a push while other work keeps the machine busy.
 const BUSY_PUSH_INTERVAL: u64 = 2_000_000;
@@ -47,7 +47,7 @@ impl Stall {
     /// The program got somewhere.
     pub fn end(&mut self) {
         (self.began, self.pushed_deep, self.pushed_all, self.described) = (None, false, false, false);
-        self.hasten();
+        self.push_soon();
     }
 
     /// A wait of the program timed out. It may only try again, so the stall goes on.
@@ -56,7 +56,7 @@ impl Stall {
     }
 
     /// The host wrote a word, which a kernel may look at only now and then.
-    pub fn hasten(&mut self) {
+    pub fn push_soon(&mut self) {
         self.next_push = 0;
     }
 }
@@ -69,7 +69,7 @@ struct Timers {
     /// A deadline of something that is needed.
     deadline: Option<u64>,
     /// A timer of the library, which may fire late.
-    chore: Option<u64>,
+    background: Option<u64>,
     spinning: bool,
     spinning_on_clock: bool,
 }
@@ -86,7 +86,7 @@ impl State {
             let timer = match (waiting.kind, task.kind) {
                 (WaitKind::Needed, _) => &mut timers.deadline,
                 (_, ThreadKind::Program) => &mut timers.sleep,
-                _ => &mut timers.chore,
+                _ => &mut timers.background,
             };
             *timer = earliest(*timer, waiting.deadline);
         }
@@ -148,7 +148,7 @@ impl State {
         if strict && timers.deadline.is_some() && !std::mem::replace(&mut self.stall.described, true) {
             self.stall.latest = Some(self.deadlock());
         }
-        let verdict = began.saturating_add(if strict { PATIENCE } else { ETERNITY });
+        let verdict = began.saturating_add(if strict { DEADLOCK_AFTER } else { LONGEST_STALL });
         if now >= verdict && timers.sleep.is_none() {
             if timers.spinning && !std::mem::replace(&mut self.stall.pushed_all, true) {
                 self.push_warps(Push::All);
@@ -161,7 +161,7 @@ impl State {
         let next = [
             timers.sleep,
             timers.deadline,
-            timers.chore.map(|due| due.max(step)),
+            timers.background.map(|due| due.max(step)),
             timers.spinning.then_some(self.stall.next_push),
             timers.spinning_on_clock.then_some(step),
             (verdict > now).then_some(verdict),
@@ -194,7 +194,7 @@ impl State {
             self.world
                 .lose(device, Error::new(ErrorKind::DeviceLost, "the mock ended a run that could not go on"));
         }
-        self.streams.clear_wreckage(&mut self.world);
+        self.streams.discard_lost_work(&mut self.world);
         self.stall.given_up = true;
         self.stall.end();
     }

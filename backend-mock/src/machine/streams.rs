@@ -13,7 +13,7 @@ use crate::findings::{Culprit, DeadlockCause, Finding, Waiter};
 use crate::race::{Agent, AgentKind, Clock};
 use crate::trace::Operation;
 use crate::work::{
-    Command, Context, KernelLaunch, Lane, Marker, Obstacle, Origin, Outcome, Push, Step, Work,
+    Blocker, Command, Context, Executor, KernelLaunch, Marker, Origin, Outcome, Push, Step, Work,
 };
 
 /// The simulated time that any command takes.
@@ -30,7 +30,7 @@ struct Entry {
 }
 
 pub(crate) struct Stream {
-    pub lane: Lane,
+    pub executor: Executor,
     kind: AgentKind,
     /// The rank whose work it ran last.
     pub rank: Option<usize>,
@@ -50,17 +50,22 @@ pub(crate) struct Streams {
 
 impl Stream {
     fn agent(&self) -> Agent {
-        Agent { kind: self.kind, rank: self.rank, device: self.lane.device, name: self.lane.name.to_string() }
+        Agent {
+            kind: self.kind,
+            rank: self.rank,
+            device: self.executor.device,
+            name: self.executor.name.to_string(),
+        }
     }
 
     fn redescribe(&self, world: &mut World) {
-        if let (Some(checker), Some(agent)) = (&mut world.checker, self.lane.agent) {
+        if let (Some(checker), Some(agent)) = (&mut world.checker, self.executor.agent) {
             checker.describe_agent(agent, self.agent());
         }
     }
 
     pub fn rename(&mut self, world: &mut World, name: &str) {
-        self.lane.name = name.into();
+        self.executor.name = name.into();
         self.redescribe(world);
     }
 
@@ -92,7 +97,7 @@ impl Stream {
     fn begin(&mut self, world: &mut World) {
         let Some(entry) = self.queue.front_mut() else { return };
         let Some(host) = entry.host.take() else { return };
-        world.acquire(self.lane.agent, &host);
+        world.acquire(self.executor.agent, &host);
         let Some((kind, name, bytes)) = entry.command.summary() else { return };
         // Any thread of the library may record an event on any stream.
         let rank = if matches!(entry.command, Command::Record(_)) {
@@ -103,13 +108,14 @@ impl Stream {
         let started = Duration::from_nanos(world.now());
         entry.logged = world.trace.as_mut().map(|trace| {
             let Origin { call, caller, in_graph, .. } = entry.origin;
-            let (name, agent) = (name.into(), self.lane.name.to_string());
+            let (name, agent) = (name.into(), self.executor.name.to_string());
             trace.begin(Operation {
                 kind,
                 name,
                 rank,
                 agent,
                 bytes,
+                traffic: Vec::new(),
                 call,
                 caller,
                 in_graph,
@@ -128,8 +134,11 @@ impl Stream {
         act: impl FnOnce(&mut Command, &mut Context<'_>) -> Outcome<T>,
     ) -> Option<T> {
         let entry = self.queue.front_mut()?;
-        let mut context = Context { world, lane: &self.lane, origin: &entry.origin, logged: entry.logged };
-        act(&mut entry.command, &mut context).map_err(|finding| fault(world, self.lane.device, *finding)).ok()
+        let mut context =
+            Context { world, executor: &self.executor, origin: &entry.origin, logged: entry.logged };
+        act(&mut entry.command, &mut context)
+            .map_err(|finding| fault(world, self.executor.device, *finding))
+            .ok()
     }
 
     fn finish_head(&mut self, world: &mut World) {
@@ -155,15 +164,15 @@ impl Streams {
     pub fn create(
         &mut self,
         world: &mut World,
-        lane: Lane,
+        executor: Executor,
         kind: AgentKind,
         rank: Option<usize>,
         creator: &Clock,
     ) -> u64 {
         let (id, speed) = (world.memory.new_id(), world.draw_speed());
         let mut stream =
-            Stream { lane, kind, rank, speed, blocked: false, orphaned: false, queue: VecDeque::new() };
-        stream.lane.agent = world.add_agent(stream.agent(), creator);
+            Stream { executor, kind, rank, speed, blocked: false, orphaned: false, queue: VecDeque::new() };
+        stream.executor.agent = world.add_agent(stream.agent(), creator);
         self.all.insert(id, stream);
         id
     }
@@ -178,7 +187,7 @@ impl Streams {
         let Some(stream) = self.all.get(&id).filter(|stream| stream.queue.is_empty()) else { return };
         self.active.retain(|active| *active != id);
         if stream.orphaned {
-            world.remove_agent(stream.lane.agent);
+            world.remove_agent(stream.executor.agent);
             self.all.remove(&id);
         }
     }
@@ -226,7 +235,7 @@ impl Streams {
         else {
             return false;
         };
-        let neighbours = self.busy().filter(|(_, other)| other.lane.device == stream.lane.device);
+        let neighbours = self.busy().filter(|(_, other)| other.executor.device == stream.executor.device);
         let blockers = neighbours.filter_map(|(_, other)| other.blocks_queue_since());
         blockers.filter(|since| *since < head.origin.sequence).count() >= queues
     }
@@ -248,12 +257,12 @@ impl Streams {
                 Some(Step::Going) => {}
                 Some(Step::Blocked) | None => stream.blocked = true,
             }
-            if stream.blocked || stream.queue.is_empty() || world.wreckage {
+            if stream.blocked || stream.queue.is_empty() || world.has_lost_work {
                 break;
             }
         }
         self.tidy(world, id);
-        self.clear_wreckage(world);
+        self.discard_lost_work(world);
     }
 
     /// Unblocks the streams that can go on.
@@ -263,48 +272,50 @@ impl Streams {
             let Some(stream) = self.all.get_mut(&id) else { continue };
             let Some(head) = stream.queue.front_mut() else { continue };
             world.poll_cost += 2;
-            stream.blocked = lacks_queue || (head.host.is_none() && !head.command.poll(world, &stream.lane));
+            stream.blocked =
+                lacks_queue || (head.host.is_none() && !head.command.poll(world, &stream.executor));
         }
     }
 
     pub fn push_warps(&mut self, world: &mut World, push: Push) {
         for id in &self.active {
             let Some(stream) = self.all.get_mut(id) else { continue };
-            if world.devices[stream.lane.device].lost.is_none() {
+            if world.devices[stream.executor.device].lost.is_none() {
                 stream.with_head(world, |command, context| match command {
                     Command::KernelLaunch(kernel) => kernel.push(context, push),
                     _ => Ok(()),
                 });
             }
         }
-        self.clear_wreckage(world);
+        self.discard_lost_work(world);
     }
 
     /// Drops the work of lost devices.
-    pub fn clear_wreckage(&mut self, world: &mut World) {
-        if std::mem::take(&mut world.wreckage) {
-            self.discard(world, |world, lane, _| world.devices[lane.device].lost.is_some());
+    pub fn discard_lost_work(&mut self, world: &mut World) {
+        if std::mem::take(&mut world.has_lost_work) {
+            self.discard(world, |world, executor, _| world.devices[executor.device].lost.is_some());
         }
     }
 
     /// Drops the work that a rank has queued, but for its events.
     pub fn discard_rank(&mut self, world: &mut World, rank: Option<usize>) {
         self.discard(world, |_, _, entry| {
-            entry.origin.rank == rank && !matches!(entry.command, Command::Record(_) | Command::Arrival(_))
+            entry.origin.rank == rank
+                && !matches!(entry.command, Command::Record(_) | Command::AllocationPoint(_))
         });
     }
 
-    fn discard(&mut self, world: &mut World, doomed: impl Fn(&World, &Lane, &Entry) -> bool) {
+    fn discard(&mut self, world: &mut World, dropped: impl Fn(&World, &Executor, &Entry) -> bool) {
         for id in self.active.clone() {
             let Some(stream) = self.all.get_mut(&id) else { continue };
             stream.queue.retain_mut(|entry| {
-                let doomed = doomed(world, &stream.lane, entry);
-                if doomed {
-                    entry.command.abandon(world, &stream.lane);
+                let dropped = dropped(world, &stream.executor, entry);
+                if dropped {
+                    entry.command.abandon(world, &stream.executor);
                     entry.end.as_ref().inspect(|marker| marker.pass(world.now()));
                     world.progress += 1;
                 }
-                !doomed
+                !dropped
             });
             stream.blocked = false;
             self.tidy(world, id);
@@ -315,14 +326,16 @@ impl Streams {
     pub fn mark_kernels(&mut self, device: Ordinal) -> Vec<Arc<Marker>> {
         let mut markers = Vec::new();
         for id in &self.active {
-            let Some(stream) = self.all.get_mut(id).filter(|stream| stream.lane.device == device) else {
+            let Some(stream) = self.all.get_mut(id).filter(|stream| stream.executor.device == device) else {
                 continue;
             };
             let may_wait =
                 |entry: &&mut Entry| matches!(entry.command, Command::KernelLaunch(_) | Command::WaitWord(_));
             if let Some(last) = stream.queue.iter_mut().rfind(may_wait) {
                 markers.push(
-                    last.end.get_or_insert_with(|| Marker::new(last.origin.rank, &stream.lane.name)).clone(),
+                    last.end
+                        .get_or_insert_with(|| Marker::new(last.origin.rank, &stream.executor.name))
+                        .clone(),
                 );
             }
         }
@@ -334,13 +347,13 @@ impl Streams {
         let mut waiters = Vec::new();
         for (id, stream) in self.busy() {
             let Some(Entry { command, origin, .. }) = stream.queue.front() else { continue };
-            let obstacles = if self.lacks_queue(world, id) {
+            let blockers = if self.lacks_queue(world, id) {
                 let (device, queues) =
-                    (stream.lane.device, world.devices[stream.lane.device].info.hardware_queues);
+                    (stream.executor.device, world.devices[stream.executor.device].info.hardware_queues);
                 let what = format!("one of the {queues} hardware queues of device {device}");
-                vec![Obstacle::new(DeadlockCause::HardwareQueues, what)]
+                vec![Blocker::new(DeadlockCause::HardwareQueues, what)]
             } else {
-                command.obstacles(world, &stream.lane)
+                command.blockers(world, &stream.executor)
             };
             let operation = match (command, command.summary()) {
                 (Command::KernelLaunch(_), Some((_, name, _))) if origin.call.is_empty() => {
@@ -352,8 +365,8 @@ impl Streams {
                 (_, Some((_, name, _))) if origin.call.is_empty() => name.into(),
                 _ => origin.call.into(),
             };
-            waiters.extend(obstacles.into_iter().map(|Obstacle { cause, what, ptx_line }| {
-                let (agent, operation) = (stream.lane.name.to_string(), operation.clone());
+            waiters.extend(blockers.into_iter().map(|Blocker { cause, what, ptx_line }| {
+                let (agent, operation) = (stream.executor.name.to_string(), operation.clone());
                 let culprit =
                     Culprit { rank: origin.rank, agent, operation, ptx_line, caller: origin.caller };
                 (cause, Waiter { culprit, waits_for: what })

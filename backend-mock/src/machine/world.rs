@@ -12,15 +12,15 @@ use crate::findings::Finding;
 use crate::memory::{AddressSpace, Backing, Kind, Mapping, POISON, Pages, Place, Target};
 use crate::race::{Agent, AgentId, Checker, Clock, Mode, Operation, Race};
 use crate::trace::Trace;
-use crate::work::Landings;
-use crate::{Checks, Mock};
+use crate::work::AccessTargets;
+use crate::{Checks, Mock, Traffic};
 
 /// Kernels often take a clock reading of zero to mean none.
 const EPOCH: u64 = 1000;
 const MAX_FINDINGS: usize = 8;
 
-/// The character of a schedule. Bugs hide at the extremes, so each seed draws its own.
-pub(crate) struct Style {
+/// The parameters of a schedule. Bugs hide at the extremes, so each seed draws its own.
+pub(crate) struct ScheduleParameters {
     /// The most instructions in one turn of a warp of a short kernel.
     pub turn: u64,
     /// A thread gives way at one call in this many.
@@ -35,14 +35,16 @@ pub(crate) struct Style {
 pub(crate) struct World {
     pub checks: Checks,
     pub rng: Rng,
-    pub style: Style,
+    pub schedule: ScheduleParameters,
     pub memory: AddressSpace,
     pub devices: Vec<Device>,
     pub checker: Option<Checker>,
     /// Kept between instructions only for its allocation.
-    pub landings: Landings,
+    pub accessed: AccessTargets,
     pub findings: Vec<Finding>,
     pub trace: Option<Trace>,
+    /// Indexed by device.
+    pub traffic: Vec<Traffic>,
     /// What kernels have printed, if a log is kept.
     pub printed: String,
     /// The start of the real clock, when the machine runs free.
@@ -58,14 +60,14 @@ pub(crate) struct World {
     pub thread_instructions: u64,
     pub instruction_limit: u64,
     /// Whether a device was lost and still has work queued.
-    pub wreckage: bool,
+    pub has_lost_work: bool,
 }
 
 impl World {
     pub fn new(settings: &Mock, checks: Checks, seed: u64, started: Option<Duration>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (thread_bias, stream_bias) = [(1, 1), (64, 1), (1, 64), (4, 1)][rng.usize(..4)];
-        let style = Style {
+        let schedule = ScheduleParameters {
             turn: [24, 128, 1024][rng.usize(..3)],
             calls_per_switch: [2, 8, 32][rng.usize(..3)],
             thread_bias,
@@ -76,13 +78,14 @@ impl World {
         Self {
             checks,
             rng,
-            style,
+            schedule,
             memory: AddressSpace::new(),
             devices: (0..settings.device_count()).map(device).collect(),
             checker: (checks.races || checks.unwritten).then(Checker::new),
-            landings: Landings::default(),
+            accessed: AccessTargets::default(),
             findings: Vec::new(),
             trace: None,
+            traffic: vec![Traffic::default(); settings.device_count()],
             printed: String::new(),
             started,
             simulated: EPOCH,
@@ -92,7 +95,7 @@ impl World {
             poll_cost: 0,
             thread_instructions: 0,
             instruction_limit: if started.is_some() { u64::MAX } else { settings.instruction_limit },
-            wreckage: false,
+            has_lost_work: false,
         }
     }
 
@@ -112,7 +115,7 @@ impl World {
 
     /// How likely a thread or a stream is to run next.
     pub fn draw_speed(&mut self) -> u64 {
-        1 << (self.style.spread * self.rng.u32(0..=2) / 2)
+        1 << (self.schedule.spread * self.rng.u32(0..=2) / 2)
     }
 
     pub fn print(&mut self, text: &str) {
@@ -130,7 +133,7 @@ impl World {
 
     pub fn lose(&mut self, device: Ordinal, error: Error) {
         self.devices[device].lost.get_or_insert(error);
-        self.wreckage = true;
+        self.has_lost_work = true;
     }
 
     /// The device, unless there is none or it is lost.

@@ -20,7 +20,7 @@ pub(crate) use self::pages::{POISON, Pages};
 use crate::findings::MemoryErrorKind;
 use crate::race::RegionId;
 
-/// Segments and multicast groups come in multiples of this, as on real cards.
+/// Segments and multicast groups come in multiples of this, as on real GPUs.
 pub(crate) const GRANULARITY: usize = 2 << 20;
 
 const FIRST_ADDRESS: Address = 0x1000_0000_0000;
@@ -261,7 +261,7 @@ impl AddressSpace {
         let mut members = SmallVec::new();
         for index in 0..self.groups[&id].devices() {
             let group = &self.groups[&id];
-            match (group.seats()[index].generation.load(SeqCst), group.members[index]) {
+            match (group.rows()[index].generation.load(SeqCst), group.members[index]) {
                 (0, _) => {
                     let message = "a multicast group is used before every device has bound its segment";
                     return Err(Violation::new(MemoryErrorKind::Multicast, message.into()));
@@ -277,17 +277,19 @@ impl AddressSpace {
     /// Maps the segment that another process has bound.
     fn adopt_member(&mut self, id: u64, index: usize, generation: u64) -> Checked<Option<u64>> {
         let group = &self.groups[&id];
-        let seat = &group.seats()[index];
-        let backing = match self.imported(seat.inode.load(SeqCst)) {
+        let row = &group.rows()[index];
+        let backing = match self.imported(row.inode.load(SeqCst)) {
             Some(backing) => backing,
-            None => match seat.open().and_then(|file| Pages::open(file, group.bytes).ok()) {
+            None => match row.open().and_then(|file| Pages::open(file, group.bytes).ok()) {
                 Some(pages) => {
-                    let backing = self.new_id();
-                    self.backings
-                        .insert(backing, Backing::new(pages, Kind::Segment, 0, "a peer's segment".into()));
+                    let (device, backing) = (row.device(), self.new_id());
+                    self.backings.insert(
+                        backing,
+                        Backing::new(pages, Kind::Segment, device, "a peer's segment".into()),
+                    );
                     backing
                 }
-                None if seat.generation.load(SeqCst) != generation => return Ok(None),
+                None if row.generation.load(SeqCst) != generation => return Ok(None),
                 None => {
                     let message = "the segment that another process bound cannot be opened through /proc";
                     return Err(Violation::new(MemoryErrorKind::Multicast, message.into()));

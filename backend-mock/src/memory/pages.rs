@@ -107,7 +107,7 @@ impl Pages {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
-    /// Makes a range real, and returns its start.
+    /// Writes out the lazy pages of a range, and returns its start.
     #[inline]
     pub fn touch(&self, offset: usize, len: usize) -> *mut u8 {
         let mut page = offset / PAGE;

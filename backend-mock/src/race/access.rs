@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 use symgpu_ptx::{AccessKind as Instruction, Ordering, WARP_SIZE};
 
 use super::clock::Clock;
-use super::diagnose::{Contact, Trail, diagnose};
+use super::diagnose::{ReadsFrom, SyncLog, diagnose};
 use super::event::{Actor, Effect, Mode, Operation, Stamp};
-use super::history::{Cell, History, Outcome, Past, Precedent};
+use super::history::{Cell, History, LaneMemo, Outcome, Past};
 use super::memory::{Region, RegionId};
 use super::report::{Access, Cause, Race};
 use super::signal::{BlockId, ByScope};
@@ -60,17 +60,17 @@ impl Findings {
 }
 
 /// One instruction or operation on its way through the history.
-struct Visit<'a> {
+struct AccessCheck<'a> {
     history: &'a mut History,
     stamp: &'a Stamp,
     interned: u32,
     block: Option<BlockId>,
     findings: Findings,
     /// An earlier lane's access, and what only that lane knew.
-    precedent: Option<(Precedent, Clock)>,
+    memo: Option<(LaneMemo, Clock)>,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> AccessCheck<'a> {
     fn new(history: &'a mut History, stamp: &'a Stamp, block: Option<BlockId>) -> Self {
         Self {
             interned: history.intern(stamp),
@@ -78,7 +78,7 @@ impl<'a> Visit<'a> {
             stamp,
             block,
             findings: Findings::default(),
-            precedent: None,
+            memo: None,
         }
     }
 
@@ -88,17 +88,17 @@ impl<'a> Visit<'a> {
     }
 
     /// Remembers whose write a strong read returned, to explain a later race.
-    fn note_contact(&self, trail: &mut Trail, region: &Region, offset: u64, lane: u8, start: &Clock) {
+    fn note_reads_from(&self, sync_log: &mut SyncLog, region: &Region, offset: u64, lane: u8, start: &Clock) {
         let reader = self.stamp;
         let Some((writer, writer_lane)) = self.history.last_write(region.shadow.get(offset)) else { return };
         let own = writer.same_warp(reader) && writer_lane == lane;
-        if !writer.mode.is_strong() || own || trail.extend_last(writer, writer_lane, reader, lane) {
+        if !writer.mode.is_strong() || own || sync_log.extend_last(writer, writer_lane, reader, lane) {
             return;
         }
         let signal = region.signals.get(&offset);
         let offer =
             signal.and_then(|signal| signal.offer(reader, self.block)[writer.common_scope(reader) as usize]);
-        trail.add_contact(Contact {
+        sync_log.add_edge(ReadsFrom {
             writer: writer.clone(),
             writer_lanes: 1 << writer_lane,
             reader: reader.clone(),
@@ -111,16 +111,16 @@ impl<'a> Visit<'a> {
 
     fn check_cell(&mut self, cell: Cell, target: Target, actor: &Actor<'_>) -> Outcome {
         let Target { lane, same_value, .. } = target;
-        if let Some((precedent, own)) = &self.precedent
+        if let Some((memo, own)) = &self.memo
             && own.is(actor.own)
-            && let Some(outcome) = precedent.apply(cell, lane, same_value)
+            && let Some(outcome) = memo.apply(cell, lane, same_value)
         {
             return outcome;
         }
         let outcome = self.history.access(cell, actor, self.interned, same_value);
         if self.block.is_some() {
-            let precedent = self.history.precedent(cell, actor, same_value, outcome);
-            self.precedent = precedent.map(|precedent| (precedent, actor.own.clone()));
+            let memo = self.history.memo(cell, actor, same_value, outcome);
+            self.memo = memo.map(|memo| (memo, actor.own.clone()));
         }
         outcome
     }
@@ -198,25 +198,25 @@ impl Checker {
             return Ok(());
         };
         let stamp = Stamp { run, block: 0, time: 1, phase: 0, line: 0, warp: 0, mode };
-        let mut visit = Visit::new(&mut self.history, &stamp, None);
+        let mut checking = AccessCheck::new(&mut self.history, &stamp, None);
         let target = Target { lane: 0, region, offset: bytes.start, same_value: mode.same_value };
         if mode.is_strong() && mode.effect.observes() {
-            visit.note_contact(&mut state.trail, memory, bytes.start, 0, &state.clock);
+            checking.note_reads_from(&mut state.sync_log, memory, bytes.start, 0, &state.clock);
             if let Some(signal) = memory.signals.get(&bytes.start).filter(|_| mode.acquires()) {
                 signal.offer(&stamp, None).into_iter().flatten().for_each(|clock| state.clock.join(clock));
             }
         }
         if mode.is_strong() && mode.effect.writes() {
-            visit.end_sequences(memory, bytes.clone(), target);
+            checking.end_sequences(memory, bytes.clone(), target);
         }
         let actor = Actor { stamp: &stamp, lane: 0, common: &state.clock, own: &Clock::EMPTY, warp_phase: 0 };
 
-        visit.check(memory, target, bytes.end - bytes.start, &actor);
+        checking.check(memory, target, bytes.end - bytes.start, &actor);
         if mode.releases() && !target.same_value {
             state.clock.add_finished(agent.0, state.finished);
-            visit.release(memory, bytes, &std::array::from_fn(|_| state.clock.clone()));
+            checking.release(memory, bytes, &std::array::from_fn(|_| state.clock.clone()));
         }
-        let findings = visit.findings;
+        let findings = checking.findings;
         self.conclude(findings, &stamp)
     }
 
@@ -270,7 +270,7 @@ impl Checker {
         let Some(block) = self.blocks.get_mut(id.place) else { return Ok(()) };
         let stamp = block.stamp(site, mode);
         let state = &mut self.agents[stamp.run.slot];
-        let mut visit = Visit::new(&mut self.history, &stamp, Some(id));
+        let mut checking = AccessCheck::new(&mut self.history, &stamp, Some(id));
         let (observes, announces) =
             (mode.is_strong() && mode.effect.observes(), mode.is_strong() && mode.effect.writes());
         for (index, &target) in targets.iter().enumerate() {
@@ -280,36 +280,36 @@ impl Checker {
             let Some(memory) = self.regions.get_mut(target.region.0) else { continue };
             let (lane, bytes) = (target.lane, target.offset..target.offset + size);
             if observes {
-                visit.note_contact(&mut state.trail, memory, target.offset, lane, &state.clock);
-                for signal in visit.words(bytes.clone()).filter_map(|offset| memory.signals.get(&offset)) {
+                checking.note_reads_from(&mut state.sync_log, memory, target.offset, lane, &state.clock);
+                for signal in checking.words(bytes.clone()).filter_map(|offset| memory.signals.get(&offset)) {
                     block.observe(&stamp, lane, signal.offer(&stamp, Some(id)));
                 }
             }
             if announces {
-                visit.end_sequences(memory, bytes.clone(), target);
+                checking.end_sequences(memory, bytes.clone(), target);
             }
             let actor = block.actor(&stamp, lane);
             if mode.ordering == Ordering::Volatile && observes {
-                visit.check(
+                checking.check(
                     memory,
                     target,
                     size,
                     &Actor { own: &block.uncached_view(&stamp, lane), ..actor },
                 );
             } else {
-                visit.check(memory, target, size, &actor);
+                checking.check(memory, target, size, &actor);
             }
             if announces
                 && !target.same_value
                 && let Some(released) = block.released(&stamp, lane)
             {
-                visit.release(memory, bytes, &released);
+                checking.release(memory, bytes, &released);
             }
         }
         if mode.is_strong() {
             block.advance(stamp.warp);
         }
-        let findings = visit.findings;
+        let findings = checking.findings;
         self.conclude(findings, &stamp)
     }
 
@@ -338,7 +338,8 @@ impl Checker {
     /// that is too early may well run before the signal that was meant to order it.
     pub fn reconsider(&self, race: &mut Race) {
         if let Some((first, second)) = self.first_race.as_ref().filter(|_| race.signal.is_none()) {
-            (race.cause, race.signal) = diagnose(first, second, self.agents.iter().map(|agent| &agent.trail));
+            (race.cause, race.signal) =
+                diagnose(first, second, self.agents.iter().map(|agent| &agent.sync_log));
         }
     }
 
@@ -348,7 +349,7 @@ impl Checker {
             self.regions.get(region.0).map(|region| region.locate(bytes)).unwrap_or_default();
         let now = Past { stamp: stamp.clone(), lane, rewrite };
         let (cause, signal) = match &earlier {
-            Some(earlier) => diagnose(earlier, &now, self.agents.iter().map(|agent| &agent.trail)),
+            Some(earlier) => diagnose(earlier, &now, self.agents.iter().map(|agent| &agent.sync_log)),
             None => (Cause::Unwritten, None),
         };
         let earlier = earlier.map(|past| Access::new(&past.stamp, past.lane));

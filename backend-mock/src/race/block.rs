@@ -15,9 +15,9 @@ use super::signal::{ByScope, up_to};
 
 static NOTHING: Clock = Clock::EMPTY;
 
-/// What threads hand to one another at a barrier.
+/// A thread's vector clocks, which a barrier joins with those of the other threads.
 #[derive(Clone, Default)]
-struct Knowledge {
+struct ThreadClocks {
     seen: Clock,
     /// Releases that relaxed reads have met, and that a fence will acquire.
     observed: ByScope,
@@ -25,7 +25,7 @@ struct Knowledge {
     fenced: ByScope,
 }
 
-impl Knowledge {
+impl ThreadClocks {
     fn join(&mut self, other: &Self) {
         self.seen.join(&other.seen);
         for scope in up_to(Scope::Sys) {
@@ -44,9 +44,9 @@ impl Knowledge {
 
 #[derive(Clone, Default)]
 struct Thread {
-    knowledge: Knowledge,
+    clocks: ThreadClocks,
     /// For each scope, the time up to which a fence has released the thread's own accesses, where
-    /// `knowledge.fenced` does not hold them yet. Most fences never need a clock for each lane.
+    /// `clocks.fenced` does not hold them yet. Most fences never need a clock for each lane.
     fence_times: [u32; 3],
 }
 
@@ -59,9 +59,9 @@ struct Warp {
 
 /// A barrier at which some threads have arrived.
 #[derive(Default)]
-struct Gathering {
+struct PendingBarrier {
     barrier: u32,
-    knowledge: Knowledge,
+    clocks: ThreadClocks,
     /// Warp, lanes, the warp's time and its phase.
     arrivals: Vec<(u8, u32, u32, u32)>,
 }
@@ -72,17 +72,17 @@ pub(super) struct Block {
     index: u32,
     threads: u32,
     phase: u32,
-    common: Knowledge,
+    common: ThreadClocks,
     warps: Vec<Warp>,
-    gatherings: Vec<Gathering>,
+    pending_barriers: Vec<PendingBarrier>,
 }
 
 impl Block {
     pub fn new(run: Arc<Run>, start: Clock, index: u32, threads: u32, shared: Option<RegionId>) -> Self {
         let warps =
             (0..threads.div_ceil(WARP_SIZE as u32)).map(|_| Warp { time: 1, ..Warp::default() }).collect();
-        let common = Knowledge { seen: start, ..Knowledge::default() };
-        Self { run, shared, index, threads, phase: 0, common, warps, gatherings: Vec::new() }
+        let common = ThreadClocks { seen: start, ..ThreadClocks::default() };
+        Self { run, shared, index, threads, phase: 0, common, warps, pending_barriers: Vec::new() }
     }
 
     pub fn stamp(&self, site: Site, mode: Mode) -> Stamp {
@@ -93,8 +93,7 @@ impl Block {
 
     pub fn actor<'a>(&'a self, stamp: &'a Stamp, lane: u8) -> Actor<'a> {
         let warp = &self.warps[usize::from(stamp.warp)];
-        let own =
-            warp.threads.as_ref().map_or(&NOTHING, |threads| &threads[usize::from(lane)].knowledge.seen);
+        let own = warp.threads.as_ref().map_or(&NOTHING, |threads| &threads[usize::from(lane)].clocks.seen);
         Actor { stamp, lane, common: &self.common.seen, own, warp_phase: warp.phase }
     }
 
@@ -103,7 +102,7 @@ impl Block {
     pub fn uncached_view(&self, stamp: &Stamp, lane: u8) -> Clock {
         let mut view = self.actor(stamp, lane).own.clone();
         let threads = self.warps[usize::from(stamp.warp)].threads.as_deref();
-        let own = threads.map(|threads| &threads[usize::from(lane)].knowledge);
+        let own = threads.map(|threads| &threads[usize::from(lane)].clocks);
         own.into_iter()
             .chain([&self.common])
             .flat_map(|known| &known.observed)
@@ -112,14 +111,15 @@ impl Block {
     }
 
     /// Whether the last of `reads` adds nothing to the two before it, which are of the same bytes by lanes
-    /// that know the same. Of two lanes, one is a stranger to any third access.
+    /// that know the same. Any later access comes from another thread than at least one of
+    /// those two, so it still finds the race.
     pub fn repeats(&self, warp: u8, reads: &[Target]) -> bool {
         let [.., a, b, last] = reads else { return false };
         let threads = self.warps[usize::from(warp)].threads.as_deref();
         let alike = |other: &Target| {
             (other.offset, other.region) == (last.offset, last.region)
                 && threads.is_none_or(|threads| {
-                    let seen = |read: &Target| &threads[usize::from(read.lane)].knowledge.seen;
+                    let seen = |read: &Target| &threads[usize::from(read.lane)].clocks.seen;
                     seen(other).is(seen(last))
                 })
         };
@@ -165,8 +165,8 @@ impl Block {
     pub fn observe(&mut self, stamp: &Stamp, lane: u8, offer: [Option<&Clock>; 3]) {
         for scope in up_to(stamp.mode.scope) {
             if let Some(clock) = offer[scope].filter(|clock| !clock.is_empty()) {
-                let knowledge = &mut self.thread(stamp.warp, lane.into()).knowledge;
-                if stamp.mode.acquires() { &mut knowledge.seen } else { &mut knowledge.observed[scope] }
+                let clocks = &mut self.thread(stamp.warp, lane.into()).clocks;
+                if stamp.mode.acquires() { &mut clocks.seen } else { &mut clocks.observed[scope] }
                     .join(clock);
             }
         }
@@ -186,7 +186,7 @@ impl Block {
             if let Some(threads) = &self.warps[usize::from(warp)].threads {
                 let mut thread = threads[usize::from(lane)].clone();
                 self.settle_fences(&mut thread, warp, 1 << lane);
-                released.iter_mut().zip(&thread.knowledge.fenced).for_each(|(all, own)| all.join(own));
+                released.iter_mut().zip(&thread.clocks.fenced).for_each(|(all, own)| all.join(own));
                 *self.thread(warp, lane.into()) = thread;
             }
         }
@@ -196,8 +196,8 @@ impl Block {
 
     /// Moves the fence times of `lanes`, which all are in the state `thread`, into its clocks.
     fn settle_fences(&self, thread: &mut Thread, warp: u8, lanes: u32) {
-        let (before, times) = (thread.knowledge.fenced.clone(), std::mem::take(&mut thread.fence_times));
-        let fenced = &mut thread.knowledge.fenced;
+        let (before, times) = (thread.clocks.fenced.clone(), std::mem::take(&mut thread.fence_times));
+        let fenced = &mut thread.clocks.fenced;
         for scope in up_to(Scope::Sys) {
             if scope > 0 && times[scope] == times[scope - 1] && before[scope].is(&before[scope - 1]) {
                 fenced[scope] = fenced[scope - 1].clone();
@@ -217,7 +217,7 @@ impl Block {
             let thread = &threads[lane];
             match groups.last_mut() {
                 Some((members, like))
-                    if like.fence_times == thread.fence_times && like.knowledge.is(&thread.knowledge) =>
+                    if like.fence_times == thread.fence_times && like.clocks.is(&thread.clocks) =>
                 {
                     *members |= 1 << lane;
                 }
@@ -236,17 +236,17 @@ impl Block {
         let time = self.advance(warp);
         let warp_view = self.warp_view(warp);
         for (lanes, mut thread) in self.groups(warp, site.lanes.0) {
-            let knowledge = &mut thread.knowledge;
+            let clocks = &mut thread.clocks;
             if event::acquires(ordering) {
                 for scope in up_to(scope) {
-                    knowledge.seen.join(&std::mem::take(&mut knowledge.observed[scope]));
-                    knowledge.seen.join(&self.common.observed[scope]);
+                    clocks.seen.join(&std::mem::take(&mut clocks.observed[scope]));
+                    clocks.seen.join(&self.common.observed[scope]);
                 }
             }
             if event::releases(ordering) {
                 let mut view = warp_view.clone();
-                view.join(&knowledge.seen);
-                knowledge.fenced[up_to(scope)].fill(view);
+                view.join(&clocks.seen);
+                clocks.fenced[up_to(scope)].fill(view);
                 thread.fence_times[up_to(scope)].fill(time);
             }
             self.assign(warp, lanes, &thread);
@@ -254,11 +254,11 @@ impl Block {
     }
 
     /// Adds what the lanes know beyond their block and warp, leaving out their own accesses.
-    fn gather(&self, into: &mut Knowledge, warp: u8, lanes: u32) {
+    fn gather(&self, into: &mut ThreadClocks, warp: u8, lanes: u32) {
         if self.warps[usize::from(warp)].threads.is_some() {
             for (lanes, mut thread) in self.groups(warp, lanes) {
                 self.settle_fences(&mut thread, warp, lanes);
-                into.join(&thread.knowledge);
+                into.join(&thread.clocks);
             }
         }
     }
@@ -266,49 +266,49 @@ impl Block {
     pub fn sync_warp(&mut self, site: Site) {
         let (warp, lanes) = (site.warp as u8, site.lanes.0);
         let time = self.advance(warp);
-        let mut knowledge = Knowledge::default();
-        self.gather(&mut knowledge, warp, lanes);
+        let mut clocks = ThreadClocks::default();
+        self.gather(&mut clocks, warp, lanes);
         if lanes == self.all_lanes(warp) {
             self.warps[usize::from(warp)].phase = time;
         } else {
-            self.add_lanes(&mut knowledge.seen, warp, lanes, time);
+            self.add_lanes(&mut clocks.seen, warp, lanes, time);
         }
-        if !knowledge.is(&Knowledge::default()) {
-            self.assign(warp, lanes, &Thread { knowledge, fence_times: [0; 3] });
+        if !clocks.is(&ThreadClocks::default()) {
+            self.assign(warp, lanes, &Thread { clocks, fence_times: [0; 3] });
         }
     }
 
-    fn take_gathering(&mut self, barrier: u32) -> Gathering {
-        match self.gatherings.iter().position(|gathering| gathering.barrier == barrier) {
-            Some(index) => self.gatherings.swap_remove(index),
-            None => Gathering { barrier, ..Gathering::default() },
+    fn take_pending(&mut self, barrier: u32) -> PendingBarrier {
+        match self.pending_barriers.iter().position(|pending| pending.barrier == barrier) {
+            Some(index) => self.pending_barriers.swap_remove(index),
+            None => PendingBarrier { barrier, ..PendingBarrier::default() },
         }
     }
 
     pub fn arrive(&mut self, site: Site, barrier: u32) {
         let warp = site.warp as u8;
-        let mut gathering = self.take_gathering(barrier);
-        self.gather(&mut gathering.knowledge, warp, site.lanes.0);
+        let mut pending = self.take_pending(barrier);
+        self.gather(&mut pending.clocks, warp, site.lanes.0);
         let time = self.advance(warp);
-        gathering.arrivals.push((warp, site.lanes.0, time, self.warps[usize::from(warp)].phase));
-        self.gatherings.push(gathering);
+        pending.arrivals.push((warp, site.lanes.0, time, self.warps[usize::from(warp)].phase));
+        self.pending_barriers.push(pending);
     }
 
     pub fn complete(&mut self, barrier: u32, released: &[Lanes]) {
-        let Gathering { mut knowledge, arrivals, .. } = self.take_gathering(barrier);
+        let PendingBarrier { mut clocks, arrivals, .. } = self.take_pending(barrier);
         if released.iter().map(|lanes| lanes.0.count_ones()).sum::<u32>() == self.threads {
-            self.common.join(&knowledge);
+            self.common.join(&clocks);
             self.phase = self.warps.iter().map(|warp| warp.time).max().unwrap_or(0);
             let time = self.phase.saturating_add(1);
             self.warps.fill_with(|| Warp { time, ..Warp::default() });
             return;
         }
         for (warp, lanes, time, phase) in arrivals {
-            self.add_lanes(&mut knowledge.seen, warp, lanes, time);
-            self.add_lanes(&mut knowledge.seen, warp, self.all_lanes(warp), phase);
+            self.add_lanes(&mut clocks.seen, warp, lanes, time);
+            self.add_lanes(&mut clocks.seen, warp, self.all_lanes(warp), phase);
         }
         for (warp, lanes) in released.iter().enumerate().filter(|(_, lanes)| lanes.0 != 0) {
-            self.assign(warp as u8, lanes.0, &Thread { knowledge: knowledge.clone(), fence_times: [0; 3] });
+            self.assign(warp as u8, lanes.0, &Thread { clocks: clocks.clone(), fence_times: [0; 3] });
         }
     }
 
@@ -317,8 +317,8 @@ impl Block {
         into.join(&self.common.seen);
         let mut previous = &NOTHING;
         for thread in self.warps.iter().filter_map(|warp| warp.threads.as_deref()).flatten() {
-            if !thread.knowledge.seen.is(previous) {
-                previous = &thread.knowledge.seen;
+            if !thread.clocks.seen.is(previous) {
+                previous = &thread.clocks.seen;
                 into.join(previous);
             }
         }

@@ -12,8 +12,8 @@ use super::report::{Access, AgentKind, Cause};
 
 const REMEMBERED: usize = 512;
 
-/// A strong read that returned the value of another thread's strong write.
-pub(super) struct Contact {
+/// A reads-from edge: a strong read that returned the value of another thread's strong write.
+pub(super) struct ReadsFrom {
     pub writer: Stamp,
     pub writer_lanes: u32,
     pub reader: Stamp,
@@ -26,31 +26,31 @@ pub(super) struct Contact {
     pub stale: bool,
 }
 
-/// The latest contacts and acquiring fences of one agent.
+/// The latest edges and acquiring fences of one agent.
 #[derive(Default)]
-pub(super) struct Trail {
-    contacts: VecDeque<Contact>,
+pub(super) struct SyncLog {
+    edges: VecDeque<ReadsFrom>,
     fences: VecDeque<Stamp>,
 }
 
-impl Trail {
-    /// Adds the lanes to the last contact if that is between the same instructions.
+impl SyncLog {
+    /// Adds the lanes to the last edge if that is between the same instructions.
     pub fn extend_last(&mut self, writer: &Stamp, writer_lane: u8, reader: &Stamp, reader_lane: u8) -> bool {
-        let again = |last: &&mut Contact| {
+        let again = |last: &&mut ReadsFrom| {
             last.writer.is(writer) && last.reader.same_warp(reader) && last.reader.line == reader.line
         };
-        let Some(last) = self.contacts.back_mut().filter(again) else { return false };
+        let Some(last) = self.edges.back_mut().filter(again) else { return false };
         last.writer_lanes |= 1 << writer_lane;
         last.reader_lanes |= 1 << reader_lane;
         true
     }
 
-    pub fn add_contact(&mut self, contact: Contact) {
-        remember(&mut self.contacts, contact);
+    pub fn add_edge(&mut self, edge: ReadsFrom) {
+        remember(&mut self.edges, edge);
     }
 
     pub fn add_fence(&mut self, fence: Stamp) {
-        if !self.contacts.is_empty() {
+        if !self.edges.is_empty() {
             remember(&mut self.fences, fence);
         }
     }
@@ -74,7 +74,7 @@ fn precedes_in_block(a: &Stamp, b: &Stamp) -> bool {
     a.time <= b.phase || (a.warp == b.warp && a.time <= b.time)
 }
 
-/// How well a contact explains a race; the best explanation wins.
+/// How well an edge explains a race; the best explanation wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Evidence {
     /// A signal from the same rank, sent before the access.
@@ -93,7 +93,7 @@ enum Evidence {
 pub(super) fn diagnose<'a>(
     first: &Past,
     second: &Past,
-    trails: impl Iterator<Item = &'a Trail>,
+    sync_logs: impl Iterator<Item = &'a SyncLog>,
 ) -> (Cause, Option<(Access, Access)>) {
     let (a, b) = (&first.stamp, &second.stamp);
     if a.mode.is_strong() && b.mode.is_strong() {
@@ -110,18 +110,18 @@ pub(super) fn diagnose<'a>(
         return (Cause::NotAtomic, None);
     }
 
-    let mut best: Option<(Evidence, Cause, &Contact)> = None;
-    for trail in trails {
+    let mut best: Option<(Evidence, Cause, &ReadsFrom)> = None;
+    for sync_log in sync_logs {
         for (sender, receiver) in [(first, second), (second, first)] {
-            let reaches = |contact: &&Contact| may_precede(contact, receiver);
+            let reaches = |edge: &&ReadsFrom| may_precede(edge, receiver);
             let mut latest = true;
-            for contact in trail.contacts.iter().rev().filter(reaches) {
-                let Some((evidence, cause)) = explain(contact, trail, sender, receiver, latest) else {
+            for edge in sync_log.edges.iter().rev().filter(reaches) {
+                let Some((evidence, cause)) = explain(edge, sync_log, sender, receiver, latest) else {
                     continue;
                 };
                 latest = false;
                 if best.is_none_or(|(known, ..)| evidence > known) {
-                    best = Some((evidence, cause, contact));
+                    best = Some((evidence, cause, edge));
                 }
             }
         }
@@ -130,7 +130,7 @@ pub(super) fn diagnose<'a>(
     // Threads of one block rarely mean a signal to order them, unless it plainly does.
     let needed = if a.same_block(b) { Evidence::Weak } else { Evidence::Early };
     match best.filter(|(evidence, ..)| *evidence >= needed) {
-        Some((_, cause, contact)) => {
+        Some((_, cause, edge)) => {
             // A queue runs behind whoever feeds it, so what was meant to wait for it lacks a flush.
             let queued = [a, b].into_iter().find(|side| side.run.agent.kind == AgentKind::Queue);
             let cause = match (cause, queued) {
@@ -139,13 +139,7 @@ pub(super) fn diagnose<'a>(
                 _ => cause,
             };
             let side = |stamp, lanes: u32| Access::new(stamp, lanes.trailing_zeros() as u8);
-            (
-                cause,
-                Some((
-                    side(&contact.writer, contact.writer_lanes),
-                    side(&contact.reader, contact.reader_lanes),
-                )),
-            )
+            (cause, Some((side(&edge.writer, edge.writer_lanes), side(&edge.reader, edge.reader_lanes))))
         }
         None if unaided == Cause::MissingSignal
             && (a.mode.is_strong() || b.mode.is_strong())
@@ -158,11 +152,11 @@ pub(super) fn diagnose<'a>(
     }
 }
 
-/// Whether the rank that made `access` may have meant it to come after the contact.
-fn may_precede(contact: &Contact, access: &Past) -> bool {
-    let (read, lane, access) = (&contact.reader, access.lane, &access.stamp);
+/// Whether the rank that made `access` may have meant it to come after the edge.
+fn may_precede(edge: &ReadsFrom, access: &Past) -> bool {
+    let (read, lane, access) = (&edge.reader, access.lane, &access.stamp);
     if read.same_run(access) {
-        let same_thread = read.same_warp(access) && contact.reader_lanes >> lane & 1 == 1;
+        let same_thread = read.same_warp(access) && edge.reader_lanes >> lane & 1 == 1;
         return !read.same_block(access) || access.time > if same_thread { read.time } else { read.phase };
     }
     read.run.agent.rank == access.run.agent.rank
@@ -172,25 +166,23 @@ fn may_precede(contact: &Contact, access: &Past) -> bool {
             || access.run.agent.kind != AgentKind::Host)
 }
 
-/// Why `contact` failed to order the sender's access before the receiver's, if it concerns them.
+/// Why `edge` failed to order the sender's access before the receiver's, if it concerns them.
 fn explain(
-    contact: &Contact,
-    trail: &Trail,
+    edge: &ReadsFrom,
+    sync_log: &SyncLog,
     sender: &Past,
     receiver: &Past,
     latest: bool,
 ) -> Option<(Evidence, Cause)> {
-    let (data, signal, reader) = (&sender.stamp, &contact.writer, &contact.reader);
-    if data.is_in(&contact.released, sender.lane) {
+    let (data, signal, reader) = (&sender.stamp, &edge.writer, &edge.reader);
+    if data.is_in(&edge.released, sender.lane) {
         let needed = signal.common_scope(reader);
-        let cause = match trail.acquired_scope(reader) {
+        let cause = match sync_log.acquired_scope(reader) {
             None => Cause::MissingAcquire,
-            Some(scope) if scope < needed || !data.is_in(&contact.reachable, sender.lane) => {
+            Some(scope) if scope < needed || !data.is_in(&edge.reachable, sender.lane) => {
                 Cause::ScopeTooNarrow
             }
-            Some(_)
-                if reader.same_warp(&receiver.stamp) && contact.reader_lanes >> receiver.lane & 1 == 1 =>
-            {
+            Some(_) if reader.same_warp(&receiver.stamp) && edge.reader_lanes >> receiver.lane & 1 == 1 => {
                 Cause::MissingAcquire
             }
             Some(_) => beside_signal(reader, &receiver.stamp),
@@ -207,11 +199,11 @@ fn explain(
     if !related {
         return None;
     }
-    if contact.stale {
+    if edge.stale {
         return (latest && signal.run.slot != reader.run.slot)
             .then_some((Evidence::Unordered, Cause::StaleSignal));
     }
-    let same_thread = data.same_warp(signal) && contact.writer_lanes >> sender.lane & 1 == 1;
+    let same_thread = data.same_warp(signal) && edge.writer_lanes >> sender.lane & 1 == 1;
     let before = if data.same_run(signal) {
         data.same_block(signal) && (data.time <= signal.phase || (same_thread && data.time <= signal.time))
     } else {

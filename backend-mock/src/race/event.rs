@@ -123,6 +123,10 @@ impl Mode {
         Self { same_value, ..self }
     }
 
+    pub fn kind(self) -> AccessKind {
+        self.effect.kind()
+    }
+
     pub(super) fn is_strong(self) -> bool {
         self.ordering != Ordering::Weak
     }

@@ -31,7 +31,7 @@ impl Cell {
         Self((list as u32) << LANE_BITS | u32::from(lane))
     }
 
-    fn turned(self, lanes: u8) -> Self {
+    fn rotated(self, lanes: u8) -> Self {
         Self(self.0 & !31 | (self.0 + u32::from(lanes)) & 31)
     }
 
@@ -86,7 +86,7 @@ impl Outcome {
 
 /// An access whose outcome holds for any lane that meets the same history, seen from that lane.
 #[derive(Clone, Copy)]
-pub(super) struct Precedent {
+pub(super) struct LaneMemo {
     before: Cell,
     lane: u8,
     same_value: bool,
@@ -95,13 +95,13 @@ pub(super) struct Precedent {
     outcome: Outcome,
 }
 
-impl Precedent {
+impl LaneMemo {
     /// The outcome for another lane of the same instruction, which must know what the first did.
     pub fn apply(&self, cell: Cell, lane: u8, same_value: bool) -> Option<Outcome> {
         let turn = (lane + 32 - self.lane) % 32;
-        let matches = cell == self.before.turned(turn) || (self.laneless && cell == self.before);
+        let matches = cell == self.before.rotated(turn) || (self.laneless && cell == self.before);
         (matches && same_value == self.same_value)
-            .then(|| Outcome { cell: self.outcome.cell.turned(turn), ..self.outcome })
+            .then(|| Outcome { cell: self.outcome.cell.rotated(turn), ..self.outcome })
     }
 }
 
@@ -127,7 +127,7 @@ impl History {
         }
     }
 
-    /// Whether accesses were forgotten for lack of room.
+    /// Whether accesses were forgotten because the history was full.
     pub fn overflowed(&self) -> bool {
         self.overflowed
     }
@@ -166,17 +166,17 @@ impl History {
     fn store(&mut self, list: &mut [Entry]) -> Cell {
         let Some(last) = list.last_mut() else { return Cell::WRITTEN };
         last.last = true;
-        let anchor =
+        let base_lane =
             list.iter().rev().find(|entry| self.stamp(**entry).is_kernel()).map_or(0, |entry| entry.lane);
         let mut hash = 0;
         for entry in list.iter_mut() {
-            // Only kernels have lanes; any other entry reads as lane `anchor`, which nothing looks at.
-            entry.lane = if self.stamp(*entry).is_kernel() { (entry.lane + 32 - anchor) % 32 } else { 0 };
+            // Only kernels have lanes; any other entry reads as lane `base_lane`, which nothing looks at.
+            entry.lane = if self.stamp(*entry).is_kernel() { (entry.lane + 32 - base_lane) % 32 } else { 0 };
             hash = mix(hash, u64::from(entry.stamp) << 8 | u64::from(entry.lane));
         }
         let cached = self.recent_lists[bucket(hash)] as usize;
         if self.stored(cached) == list {
-            return Cell::new(cached, anchor);
+            return Cell::new(cached, base_lane);
         }
         let start = self.entries.len();
         if start + list.len() > MAX_ENTRIES {
@@ -185,7 +185,7 @@ impl History {
         }
         self.entries.extend_from_slice(list);
         self.recent_lists[bucket(hash)] = start as u32;
-        Cell::new(start, anchor)
+        Cell::new(start, base_lane)
     }
 
     /// Reads the lists and stamps of `cells`, only to bring them into the processor's caches.
@@ -247,7 +247,7 @@ impl History {
         outcome.unwritten = !written && effect != Effect::Write;
         let had_data = if effect.writes() { outcome.rewrite } else { written };
         let new = Entry { stamp, lane: actor.lane, seen: false, had_data, last: false };
-        if self.make_room(&mut kept, new) {
+        if self.bound_length(&mut kept, new) {
             kept.push(new);
         }
         if kept != old {
@@ -257,13 +257,13 @@ impl History {
     }
 
     /// What other lanes can take over from the actor's access to `before`.
-    pub fn precedent(
+    pub fn memo(
         &self,
         before: Cell,
         actor: &Actor<'_>,
         same_value: bool,
         outcome: Outcome,
-    ) -> Option<Precedent> {
+    ) -> Option<LaneMemo> {
         let mut laneless = true;
         for past in
             self.stored(before.list()).iter().map(|entry| self.stamp(*entry)).filter(|past| past.is_kernel())
@@ -274,7 +274,7 @@ impl History {
             }
         }
         let ordinary = outcome.is_clean() && !self.overflowed;
-        ordinary.then_some(Precedent { before, lane: actor.lane, same_value, laneless, outcome })
+        ordinary.then_some(LaneMemo { before, lane: actor.lane, same_value, laneless, outcome })
     }
 
     /// Whether `entry` is a strong write that the actor knows to have been read. PTX orders such a
@@ -317,7 +317,7 @@ impl History {
 
     /// Keeps the list short, holding on to the accesses of threads that lie farthest apart: those are the
     /// least likely to be ordered before one later access. Returns whether `new` is worth adding.
-    fn make_room(&self, list: &mut List, new: Entry) -> bool {
+    fn bound_length(&self, list: &mut List, new: Entry) -> bool {
         if list.len() < KEPT_OF_A_KIND {
             return true;
         }

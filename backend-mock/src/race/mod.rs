@@ -35,7 +35,7 @@ use symgpu_ptx::{Lanes, Ordering, Scope, Site};
 pub(crate) use self::access::Target;
 use self::block::Block;
 pub(crate) use self::clock::Clock;
-use self::diagnose::Trail;
+use self::diagnose::SyncLog;
 use self::event::Run;
 pub(crate) use self::event::{Agent, Mode, Operation};
 use self::history::{Cell, History, Past};
@@ -56,7 +56,7 @@ struct AgentState {
     clock: Clock,
     /// The running kernel, and what will happen before the operation after it.
     kernel: Option<(Arc<Run>, Clock)>,
-    trail: Trail,
+    sync_log: SyncLog,
 }
 
 /// The happens-before checker of one machine.
@@ -98,7 +98,11 @@ impl Checker {
             clock: creator.clone(),
             kernel: None,
             // The old agent's signals may yet explain a race with its accesses.
-            trail: self.agents.get_mut(slot).map(|old| std::mem::take(&mut old.trail)).unwrap_or_default(),
+            sync_log: self
+                .agents
+                .get_mut(slot)
+                .map(|old| std::mem::take(&mut old.sync_log))
+                .unwrap_or_default(),
         };
         match self.agents.get_mut(slot) {
             Some(old) => *old = state,
@@ -223,7 +227,7 @@ impl Checker {
         let Some(block) = self.blocks.get_mut(block.place) else { return };
         if event::acquires(ordering) {
             let stamp = block.stamp(site, Mode { ordering, scope, ..Mode::READ });
-            self.agents[block.run.slot].trail.add_fence(stamp);
+            self.agents[block.run.slot].sync_log.add_fence(stamp);
         }
         block.fence(site, ordering, scope);
     }

@@ -36,7 +36,7 @@ impl DeviceMemory<'_> {
     }
 
     fn access(&mut self, address: Address, len: usize, mode: Mode) -> Result<*mut u8> {
-        let accessor = self.context.accessor(Some(self.context.lane.device));
+        let accessor = self.context.accessor(Some(self.context.executor.device));
         match self.context.world.memory.locate(address, len, accessor) {
             Ok((place, pages)) => {
                 let host = pages.touch(place.offset, len);
@@ -97,8 +97,8 @@ impl Work for Closure {
 
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
         let mut refusal = None;
-        let Context { lane, origin, logged, .. } = *context;
-        let inner = Context { world: context.world, lane, origin, logged };
+        let Context { executor, origin, logged, .. } = *context;
+        let inner = Context { world: context.world, executor, origin, logged };
         let memory = DeviceMemory { context: inner, name: &self.name, refusal: &mut refusal };
         let caller = Caller { standing_in: true, ..Caller::NOBODY }.assume();
         let result = catch_unwind(AssertUnwindSafe(|| (self.body)(memory)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use symgpu_ptx::{Block, Fault, FaultKind, Lanes, Launch, Module, Progress, WarpState};
 
 use super::hook::WarpHook;
-use super::{Context, Lane, Obstacle, Outcome, Step};
+use super::{Blocker, Context, Executor, Outcome, Step};
 use crate::findings::{DeadlockCause, Finding, KernelFault, MemoryErrorKind};
 use crate::machine::{Footprint, World};
 use crate::memory::Violation;
@@ -18,7 +18,8 @@ const MAX_BUDGET: u64 = 1 << 12;
 /// The instructions after which a machine that runs free lets other threads have its lock.
 pub(crate) const FREE_SLICE: u64 = 1 << 12;
 
-/// How hard to push parked warps round their loops. A loop may be bounded, or look at the clock or at an abort
+/// A warp that spins is parked until memory changes. To push it is to run more rounds of its loop all the same,
+/// and this says how many. A loop may be bounded, or look at the clock or at an abort
 /// word only now and then, so a warp that is parked need not be stuck.
 ///
 /// Except in [`All`](Self::All), one warp stands for all that are parked at its line, until it gets somewhere.
@@ -120,14 +121,14 @@ impl Grid {
         self.vacancies.len() == self.blocks.len() && !self.has_more_blocks()
     }
 
-    /// Starts blocks, in order as a card does, while there is room.
-    fn admit(&mut self, world: &mut World, lane: &Lane) {
+    /// Starts blocks in order, as a GPU does, while they fit.
+    fn admit(&mut self, world: &mut World, executor: &Executor) {
         while self.has_more_blocks()
             && let footprint = footprint(&self.launch)
-            && let Some(multiprocessor) = world.devices[lane.device].occupy(footprint)
+            && let Some(multiprocessor) = world.devices[executor.device].occupy(footprint)
         {
             let block = self.launch.block(self.next_block);
-            let checked = world.checker.as_mut().zip(lane.agent).and_then(|(checker, agent)| {
+            let checked = world.checker.as_mut().zip(executor.agent).and_then(|(checker, agent)| {
                 checker.begin_block(agent, self.next_block, footprint.threads, footprint.shared_bytes as u64)
             });
             let place = self.vacancies.pop().unwrap_or_else(|| {
@@ -141,9 +142,9 @@ impl Grid {
         }
     }
 
-    fn evict(&mut self, place: usize, world: &mut World, lane: &Lane) {
+    fn evict(&mut self, place: usize, world: &mut World, executor: &Executor) {
         let Some(resident) = self.blocks[place].take() else { return };
-        world.devices[lane.device].vacate(resident.multiprocessor, footprint(&self.launch));
+        world.devices[executor.device].vacate(resident.multiprocessor, footprint(&self.launch));
         if let (Some(checker), Some(block)) = (&mut world.checker, resident.checked) {
             checker.end_block(block);
         }
@@ -155,9 +156,9 @@ impl Grid {
         self.sleeping.retain(|(warp, _)| warp.0 != place);
     }
 
-    pub(super) fn end(&mut self, world: &mut World, lane: &Lane) {
-        (0..self.blocks.len()).for_each(|place| self.evict(place, world, lane));
-        if let (Some(checker), Some(agent)) = (&mut world.checker, lane.agent) {
+    pub(super) fn end(&mut self, world: &mut World, executor: &Executor) {
+        (0..self.blocks.len()).for_each(|place| self.evict(place, world, executor));
+        if let (Some(checker), Some(agent)) = (&mut world.checker, executor.agent) {
             checker.end_kernel(agent);
         }
         world.unmap(self.launch.config().grid_workspace);
@@ -174,19 +175,19 @@ impl Grid {
 
     pub(super) fn step(&mut self, context: &mut Context<'_>) -> Outcome {
         if self.ready.is_empty() {
-            self.admit(context.world, context.lane);
+            self.admit(context.world, context.executor);
         }
         if !self.ready.is_empty() {
             let world = &mut *context.world;
             let warp = self.ready.swap_remove(world.rng.usize(..self.ready.len()));
             // Short turns find more interleavings; a long kernel earns longer ones.
-            let budget = (world.rng.u64(1..=world.style.turn) + self.instructions / 256).min(MAX_BUDGET);
+            let budget = (world.rng.u64(1..=world.schedule.turn) + self.instructions / 256).min(MAX_BUDGET);
             let turn = self.turn(warp, budget as u32, &[], context)?;
             self.instructions += turn.map_or(0, |(progress, _)| progress.instructions);
             if self.instructions > context.world.instruction_limit {
                 return Err(self.endless(warp, context));
             }
-            self.file(warp, context.world, context.lane);
+            self.requeue(warp, context.world, context.executor);
         }
         Ok(match self.ready.is_empty() {
             true if self.is_finished() => Step::Done,
@@ -245,7 +246,7 @@ impl Grid {
     }
 
     /// Puts a warp on the list that its state calls for.
-    fn file(&mut self, warp: WarpId, world: &mut World, lane: &Lane) {
+    fn requeue(&mut self, warp: WarpId, world: &mut World, executor: &Executor) {
         let Some(resident) = &mut self.blocks[warp.0] else { return };
         match resident.block.state(warp.1) {
             WarpState::Ready => self.list(warp),
@@ -255,15 +256,15 @@ impl Grid {
             }
             WarpState::Sleeping { .. } | WarpState::Parked { .. } => self.parked.push((warp, world.writes)),
             WarpState::Exited if resident.block.is_finished() => {
-                self.evict(warp.0, world, lane);
-                self.admit(world, lane);
+                self.evict(warp.0, world, executor);
+                self.admit(world, executor);
             }
             WarpState::Exited | WarpState::AtBarrier => {}
         }
     }
 
     /// Wakes the warps whose memory has changed or whose sleep is over, and says whether a step is worthwhile.
-    pub(super) fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+    pub(super) fn poll(&mut self, world: &mut World, executor: &Executor) -> bool {
         let (now, blocks) = (world.now(), &self.blocks);
         let changed = |((place, warp), writes): &mut (WarpId, u64)| {
             let watches = blocks[*place].as_ref().map_or(&[][..], |resident| resident.block.watches(*warp));
@@ -273,7 +274,7 @@ impl Grid {
         let mut woken: Vec<_> = self.parked.extract_if(.., changed).collect();
         woken.extend(self.sleeping.extract_if(.., |(_, time)| *time <= now));
         woken.into_iter().for_each(|(warp, _)| self.list(warp));
-        self.admit(world, lane);
+        self.admit(world, executor);
         !self.ready.is_empty() || self.is_finished()
     }
 
@@ -334,12 +335,12 @@ impl Grid {
                 break;
             }
         }
-        self.file(warp, context.world, context.lane);
+        self.requeue(warp, context.world, context.executor);
         Ok(moved)
     }
 
     /// What its warps wait for, one for each line.
-    pub(super) fn obstacles(&self, world: &World) -> Vec<Obstacle> {
+    pub(super) fn blockers(&self, world: &World) -> Vec<Blocker> {
         let mut warps: Vec<WarpId> = self.parked.iter().map(|(warp, _)| *warp).collect();
         if warps.is_empty() {
             for (place, resident) in self.blocks.iter().enumerate() {
@@ -348,10 +349,10 @@ impl Grid {
             }
         }
         warps.sort_unstable();
-        let mut obstacles: Vec<Obstacle> = Vec::new();
+        let mut blockers: Vec<Blocker> = Vec::new();
         for (block, warp) in warps.iter().filter_map(|&warp| Some((self.block(warp)?, warp.1))) {
             let ptx_line = block.line(warp);
-            if ptx_line.is_none() || obstacles.iter().any(|known| known.ptx_line == ptx_line) {
+            if ptx_line.is_none() || blockers.iter().any(|known| known.ptx_line == ptx_line) {
                 continue;
             }
             let word = |watch: &symgpu_ptx::Watch| {
@@ -367,9 +368,9 @@ impl Grid {
             if let Some(source) = ptx_line.and_then(|line| self.module.source_location(line)) {
                 what += &format!(" ({source})");
             }
-            obstacles.push(Obstacle { cause: DeadlockCause::Waits, what, ptx_line });
+            blockers.push(Blocker { cause: DeadlockCause::Waits, what, ptx_line });
         }
-        obstacles
+        blockers
     }
 }
 

@@ -9,6 +9,7 @@ use super::Context;
 use crate::machine::World;
 use crate::memory::{Accessor, Place, Violation, word};
 use crate::race::{BlockId, Checker, Target};
+use crate::traffic::Endpoint;
 
 /// Lanes whose addresses lie this close together are checked as one range.
 const NEAR: u64 = 16 << 10;
@@ -53,14 +54,14 @@ unsafe fn perform(access: &Access<'_>, lane: usize, host: *mut u8, data: &mut u1
 
 /// Where the lanes of one instruction have landed.
 #[derive(Default)]
-pub(crate) struct Landings {
+pub(crate) struct AccessTargets {
     /// For the checker.
     targets: Vec<Target>,
     /// For the timeline, if it wants this access.
     signals: Option<Vec<Place>>,
 }
 
-impl Landings {
+impl AccessTargets {
     #[inline(always)]
     fn note(&mut self, lane: usize, place: Place, same_value: bool) {
         if let Some(region) = place.region {
@@ -78,7 +79,7 @@ impl WarpHook<'_, '_> {
     }
 
     fn accessor(&self) -> Accessor {
-        self.context.accessor(Some(self.context.lane.device))
+        self.context.accessor(Some(self.context.executor.device))
     }
 
     /// The loops here run for every lane of every access, in tests that are built without optimisation, so
@@ -92,13 +93,18 @@ impl WarpHook<'_, '_> {
             high = if address > high { address } else { high };
             lanes &= lanes - 1;
         }
-        let World { memory, landings, .. } = &mut *self.context.world;
+        let World { memory, accessed, .. } = &mut *self.context.world;
         let reach = |address: u64, len: usize| {
             memory
                 .locate(address, len, accessor)
                 .map(|(place, pages)| (place, pages.touch(place.offset, len)))
         };
         let span = if high - low < NEAR { reach(low, (high - low) as usize + size).ok() } else { None };
+        // The bytes that go to each piece of memory, which is nearly always one.
+        let mut touched: SmallVec<[(u64, usize); 8]> = SmallVec::new();
+        if let Some((place, _)) = span {
+            touched.push((place.backing, size * access.site.lanes.0.count_ones() as usize));
+        }
         lanes = access.site.lanes.0;
         while lanes != 0 {
             let lane = lanes.trailing_zeros() as usize;
@@ -106,21 +112,33 @@ impl WarpHook<'_, '_> {
             let (place, host, distance) = match span {
                 Some((place, host)) => (place, host, (access.addresses[lane] - low) as usize),
                 None => match reach(access.addresses[lane], size) {
-                    Ok((place, host)) => (place, host, 0),
+                    Ok((place, host)) => {
+                        match touched.last_mut() {
+                            Some((backing, bytes)) if *backing == place.backing => *bytes += size,
+                            _ => touched.push((place.backing, size)),
+                        }
+                        (place, host, 0)
+                    }
                     Err(violation) => return Err(self.deny(lane, violation)),
                 },
             };
             // SAFETY: the range was located, and the interpreter checked its alignment.
             let same = unsafe { perform(access, lane, host.add(distance), &mut data[lane], noted) };
             if noted {
-                landings.note(lane, Place { offset: place.offset + distance, ..place }, same);
+                accessed.note(lane, Place { offset: place.offset + distance, ..place }, same);
             }
+        }
+        let reads = matches!(access.kind, AccessKind::Load | AccessKind::Atomic(_));
+        let writes = !matches!(access.kind, AccessKind::Load);
+        for (backing, bytes) in touched {
+            let memory = Endpoint::of(&self.context.world.memory.backings[&backing]);
+            self.context.count_access(memory, reads, writes, bytes);
         }
         Ok(())
     }
 
     fn multicast(&mut self, access: &Access<'_>, data: &mut LaneData, noted: bool) -> Result<(), Denied> {
-        let (accessor, size, device) = (self.accessor(), access.size as usize, self.context.lane.device);
+        let (accessor, size, device) = (self.accessor(), access.size as usize, self.context.executor.device);
         let mut known = (None, SmallVec::new());
         let mut one_lane = |lane: usize| {
             let world = &mut *self.context.world;
@@ -138,7 +156,7 @@ impl WarpHook<'_, '_> {
                 let same = unsafe { perform(access, lane, pages.touch(offset, size), &mut value, true) };
                 values.push(value);
                 if noted {
-                    world.landings.note(lane, place, same);
+                    world.accessed.note(lane, place, same);
                 }
             }
             if let AccessKind::MultimemLoad(reduction) = &access.kind {
@@ -148,17 +166,28 @@ impl WarpHook<'_, '_> {
         };
         let refused =
             access.site.lanes.into_iter().find_map(|lane| one_lane(lane).err().map(|why| (lane, why)));
-        refused.map_or(Ok(()), |(lane, violation)| Err(self.deny(lane, violation)))
+        if let Some((lane, violation)) = refused {
+            return Err(self.deny(lane, violation));
+        }
+        let bytes = size * access.site.lanes.0.count_ones() as usize;
+        let loads = matches!(access.kind, AccessKind::MultimemLoad(_));
+        self.context.count_access(Endpoint::Switch, loads, !loads, bytes);
+        for member in known.1 {
+            let member = Endpoint::of(&self.context.world.memory.backings[&member]);
+            let (from, to) = if loads { (member, Endpoint::Switch) } else { (Endpoint::Switch, member) };
+            self.context.count_transfer(from, to, bytes);
+        }
+        Ok(())
     }
 
     fn report(&mut self, access: &Access<'_>, loads: bool) {
         let reads = loads || matches!(access.kind, AccessKind::Atomic(_));
-        while let Some(word) = self.context.world.landings.signals.as_mut().and_then(Vec::pop) {
+        while let Some(word) = self.context.world.accessed.signals.as_mut().and_then(Vec::pop) {
             self.context.trace_signal(word, reads, !loads);
         }
         let world = &mut *self.context.world;
         if let (Some(checker), Some(block)) = (&mut world.checker, self.block) {
-            let verdict = checker.global(block, access, &world.landings.targets);
+            let verdict = checker.global(block, access, &world.accessed.targets);
             world.judge(verdict);
         }
     }
@@ -177,8 +206,8 @@ impl Hook for WarpHook<'_, '_> {
         let noted = (traced || self.context.world.checker.is_some())
             && !(strong && loads && self.stale.binary_search(&first).is_ok());
         if noted {
-            self.context.world.landings.targets.clear();
-            self.context.world.landings.signals = traced.then(Vec::new);
+            self.context.world.accessed.targets.clear();
+            self.context.world.accessed.signals = traced.then(Vec::new);
         }
         match access.kind {
             AccessKind::MultimemLoad(_) | AccessKind::MultimemStore | AccessKind::MultimemReduce(_) => {

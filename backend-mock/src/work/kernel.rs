@@ -5,7 +5,7 @@ use std::sync::Arc;
 use symgpu_ptx::{Launch, Module};
 
 use super::grid::{Grid, Push, footprint};
-use super::{Context, Lane, Obstacle, Outcome, Step, Work};
+use super::{Blocker, Context, Executor, Outcome, Step, Work};
 use crate::findings::{DeadlockCause, Finding, KernelFault};
 use crate::machine::World;
 use crate::race::Operation;
@@ -46,9 +46,9 @@ impl KernelLaunch {
         self.grid.as_mut().map_or(Ok(()), |grid| grid.push(context, push))
     }
 
-    fn can_start(&self, world: &World, lane: &Lane) -> bool {
+    fn can_start(&self, world: &World, executor: &Executor) -> bool {
         let needed = if self.program.cooperative { self.program.launch.block_count() } else { 1 };
-        world.devices[lane.device].room_for(footprint(&self.program.launch)) >= needed
+        world.devices[executor.device].free_slots(footprint(&self.program.launch)) >= needed
     }
 
     fn start(&self, context: &mut Context<'_>) -> Outcome<Grid> {
@@ -58,7 +58,7 @@ impl KernelLaunch {
             let fail = |context: &Context<'_>, message| {
                 Box::new(Finding::KernelFault(KernelFault { message, culprit: context.culprit(name, None) }))
             };
-            let (len, device) = (Launch::GRID_WORKSPACE_BYTES, context.lane.device);
+            let (len, device) = (Launch::GRID_WORKSPACE_BYTES, context.executor.device);
             let mut config = *launch.config();
             config.grid_workspace = context
                 .world
@@ -67,7 +67,7 @@ impl KernelLaunch {
             launch = Launch::new(launch.kernel().clone(), config, parameters)
                 .map_err(|error| fail(context, error.to_string()))?;
         }
-        if let (Some(checker), Some(agent)) = (&mut context.world.checker, context.lane.agent) {
+        if let (Some(checker), Some(agent)) = (&mut context.world.checker, context.executor.agent) {
             let operation = Operation { module: Some(module.clone()), ..context.origin.operation(name) };
             checker.begin_kernel(agent, operation, launch.block_count());
         }
@@ -81,37 +81,37 @@ impl Work for KernelLaunch {
     }
 
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
-        if self.grid.is_none() && self.can_start(context.world, context.lane) {
+        if self.grid.is_none() && self.can_start(context.world, context.executor) {
             self.grid = Some(Box::new(self.start(context)?));
         }
         let step = self.grid.as_mut().map_or(Ok(Step::Blocked), |grid| grid.step(context))?;
         if step == Step::Done {
-            self.abandon(context.world, context.lane);
+            self.abandon(context.world, context.executor);
         }
         Ok(step)
     }
 
-    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
+    fn poll(&mut self, world: &mut World, executor: &Executor) -> bool {
         match &mut self.grid {
-            Some(grid) => grid.poll(world, lane),
-            None => self.can_start(world, lane),
+            Some(grid) => grid.poll(world, executor),
+            None => self.can_start(world, executor),
         }
     }
 
-    fn obstacles(&self, world: &World, lane: &Lane) -> Vec<Obstacle> {
+    fn blockers(&self, world: &World, executor: &Executor) -> Vec<Blocker> {
         let total = self.program.launch.block_count();
         let waiting = total - self.grid().map_or(0, |grid| grid.next_block);
-        let mut obstacles = self.grid().map_or(Vec::new(), |grid| grid.obstacles(world));
+        let mut blockers = self.grid().map_or(Vec::new(), |grid| grid.blockers(world));
         if waiting > 0 {
-            let what = format!("room on device {} for {waiting} of its {total} blocks", lane.device);
-            obstacles.push(Obstacle::new(DeadlockCause::ResidentBlocks, what));
+            let what = format!("room on device {} for {waiting} of its {total} blocks", executor.device);
+            blockers.push(Blocker::new(DeadlockCause::ResidentBlocks, what));
         }
-        obstacles
+        blockers
     }
 
-    fn abandon(&mut self, world: &mut World, lane: &Lane) {
+    fn abandon(&mut self, world: &mut World, executor: &Executor) {
         if let Some(mut grid) = self.grid.take() {
-            grid.end(world, lane);
+            grid.end(world, executor);
         }
     }
 }

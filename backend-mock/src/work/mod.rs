@@ -15,15 +15,16 @@ use symgpu_hal::raw::{Address, Ordinal};
 
 pub(crate) use self::closure::{Closure, DeviceMemory, panic_text};
 pub(crate) use self::grid::{FREE_SLICE, Push};
-pub(crate) use self::hook::Landings;
+pub(crate) use self::hook::AccessTargets;
 pub(crate) use self::kernel::{KernelLaunch, Program};
-pub(crate) use self::sync::{Arrival, Marker, Record, WaitEvent, WaitWord, WriteWord};
+pub(crate) use self::sync::{AllocationPoint, Marker, Record, WaitEvent, WaitWord, WriteWord};
 pub(crate) use self::transfer::{Fill, Transfer};
 use crate::findings::{Culprit, DeadlockCause, Finding, MemoryError};
 use crate::machine::World;
 use crate::memory::{Accessor, Pages, Place, Violation};
-use crate::race::{AgentId, Mode, Operation};
+use crate::race::{AccessKind, AgentId, Mode, Operation};
 use crate::trace::{Moment, OperationKind};
+use crate::traffic::{self, Endpoint};
 
 /// Who queued a command, and when.
 #[derive(Clone, Copy)]
@@ -49,8 +50,8 @@ impl Origin {
     }
 }
 
-/// The stream that a command runs on.
-pub(crate) struct Lane {
+/// The stream or DMA queue that runs a command.
+pub(crate) struct Executor {
     pub device: Ordinal,
     pub name: Arc<str>,
     pub agent: Option<AgentId>,
@@ -59,7 +60,7 @@ pub(crate) struct Lane {
 /// All that a running command can reach.
 pub(crate) struct Context<'a> {
     pub world: &'a mut World,
-    pub lane: &'a Lane,
+    pub executor: &'a Executor,
     pub origin: &'a Origin,
     /// Its entry in the log, if one is kept.
     pub logged: Option<usize>,
@@ -76,13 +77,13 @@ pub(crate) enum Step {
 pub(crate) type Outcome<T = Step> = Result<T, Box<Finding>>;
 
 /// What a blocked command waits for.
-pub(crate) struct Obstacle {
+pub(crate) struct Blocker {
     pub cause: DeadlockCause,
     pub what: String,
     pub ptx_line: Option<u32>,
 }
 
-impl Obstacle {
+impl Blocker {
     pub fn new(cause: DeadlockCause, what: String) -> Self {
         Self { cause, what, ptx_line: None }
     }
@@ -97,17 +98,17 @@ pub(crate) trait Work {
     fn step(&mut self, context: &mut Context<'_>) -> Outcome;
 
     /// Whether a step is worth trying again. A running kernel also wakes its warps here.
-    fn poll(&mut self, _world: &mut World, _lane: &Lane) -> bool {
+    fn poll(&mut self, _world: &mut World, _lane: &Executor) -> bool {
         true
     }
 
     /// What it is blocked on.
-    fn obstacles(&self, _world: &World, _lane: &Lane) -> Vec<Obstacle> {
+    fn blockers(&self, _world: &World, _lane: &Executor) -> Vec<Blocker> {
         Vec::new()
     }
 
     /// Gives up, because its device is lost or its rank has died.
-    fn abandon(&mut self, _world: &mut World, _lane: &Lane) {}
+    fn abandon(&mut self, _world: &mut World, _lane: &Executor) {}
 }
 
 #[enum_dispatch(Work)]
@@ -119,7 +120,7 @@ pub(crate) enum Command {
     WaitWord,
     Record,
     WaitEvent,
-    Arrival,
+    AllocationPoint,
     KernelLaunch,
     Closure,
 }
@@ -127,7 +128,7 @@ pub(crate) enum Command {
 impl Context<'_> {
     fn culprit(&self, operation: &str, ptx_line: Option<u32>) -> Culprit {
         let (rank, caller) = (self.origin.rank, self.origin.caller);
-        Culprit { rank, agent: self.lane.name.to_string(), operation: operation.into(), ptx_line, caller }
+        Culprit { rank, agent: self.executor.name.to_string(), operation: operation.into(), ptx_line, caller }
     }
 
     fn refuse(&self, violation: Violation, operation: &str, ptx_line: Option<u32>) -> Box<Finding> {
@@ -150,9 +151,31 @@ impl Context<'_> {
         found.map_err(|violation| self.refuse(*violation, operation, None))
     }
 
-    /// Shows an access to the race checker.
+    /// Counts `bytes` that the stream's device reads from `memory`, or writes to it, or both.
+    fn count_access(&mut self, memory: Endpoint, reads: bool, writes: bool, bytes: usize) {
+        let device = Endpoint::Device(self.executor.device);
+        if reads {
+            self.count_transfer(memory, device, bytes);
+        }
+        if writes {
+            self.count_transfer(device, memory, bytes);
+        }
+    }
+
+    fn count_transfer(&mut self, from: Endpoint, to: Endpoint, bytes: usize) {
+        if from != to {
+            traffic::count(&mut self.world.traffic, from, to, bytes as u64);
+            if let (Some(trace), Some(index)) = (&mut self.world.trace, self.logged) {
+                traffic::count(&mut trace.log[index].traffic, from, to, bytes as u64);
+            }
+        }
+    }
+
+    /// Counts an access that is not a kernel's, and shows it to the race checker.
     fn observe(&mut self, operation: &str, mode: Mode, place: Place, len: usize) {
-        self.world.observe(self.lane.agent, || self.origin.operation(operation), mode, place, len);
+        let memory = Endpoint::of(&self.world.memory.backings[&place.backing]);
+        self.count_access(memory, mode.kind() != AccessKind::Write, mode.kind() != AccessKind::Read, len);
+        self.world.observe(self.executor.agent, || self.origin.operation(operation), mode, place, len);
     }
 
     fn moment(&self) -> Option<Moment> {

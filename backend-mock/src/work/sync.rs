@@ -6,7 +6,7 @@ use symgpu_hal::Error;
 use symgpu_hal::raw::Address;
 use symgpu_ptx::Ordering;
 
-use super::{Context, Lane, Obstacle, Outcome, Step, Work};
+use super::{Blocker, Context, Executor, Outcome, Step, Work};
 use crate::findings::{DeadlockCause, MemoryErrorKind};
 use crate::machine::World;
 use crate::memory::{Accessor, Place, Violation, word};
@@ -60,15 +60,15 @@ impl Work for Record {
     }
 
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
-        let mut clock = context.world.snapshot(context.lane.agent);
+        let mut clock = context.world.snapshot(context.executor.agent);
         clock.join(&self.host);
         let reached = Reached { time: context.world.now(), clock, moment: context.moment() };
         self.marker.reached.get_or_init(|| Ok(reached));
         Ok(Step::Done)
     }
 
-    fn abandon(&mut self, world: &mut World, lane: &Lane) {
-        match &world.devices[lane.device].lost {
+    fn abandon(&mut self, world: &mut World, executor: &Executor) {
+        match &world.devices[executor.device].lost {
             Some(error) => _ = self.marker.reached.set(Err(error.clone())),
             None => self.marker.pass(world.now()),
         }
@@ -90,9 +90,9 @@ impl Work for WaitEvent {
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
         match self.marker.reached.get() {
             None => return Ok(Step::Blocked),
-            Some(Err(error)) => context.world.lose(context.lane.device, error.clone()),
+            Some(Err(error)) => context.world.lose(context.executor.device, error.clone()),
             Some(Ok(reached)) => {
-                context.world.acquire(context.lane.agent, &reached.clock);
+                context.world.acquire(context.executor.agent, &reached.clock);
                 if let (Some(from), Some(to), Some(trace)) =
                     (reached.moment, context.moment(), &mut context.world.trace)
                 {
@@ -103,15 +103,15 @@ impl Work for WaitEvent {
         Ok(Step::Done)
     }
 
-    fn poll(&mut self, _: &mut World, _: &Lane) -> bool {
+    fn poll(&mut self, _: &mut World, _: &Executor) -> bool {
         self.marker.is_reached()
     }
 
-    fn obstacles(&self, _: &World, _: &Lane) -> Vec<Obstacle> {
+    fn blockers(&self, _: &World, _: &Executor) -> Vec<Blocker> {
         let place = self.marker.place();
         vec![match self.behind_free {
-            true => Obstacle::new(DeadlockCause::Free, format!("a free to return, which waits for {place}")),
-            false => Obstacle::new(DeadlockCause::Waits, format!("an event on {place}")),
+            true => Blocker::new(DeadlockCause::Free, format!("a free to return, which waits for {place}")),
+            false => Blocker::new(DeadlockCause::Waits, format!("an event on {place}")),
         }]
     }
 }
@@ -197,26 +197,26 @@ impl Work for WaitWord {
         Ok(Step::Done)
     }
 
-    fn poll(&mut self, world: &mut World, _: &Lane) -> bool {
+    fn poll(&mut self, world: &mut World, _: &Executor) -> bool {
         self.peek(world).is_none_or(|word| self.accepts(word))
     }
 
-    fn obstacles(&self, world: &World, _: &Lane) -> Vec<Obstacle> {
+    fn blockers(&self, world: &World, _: &Executor) -> Vec<Blocker> {
         let (word, goal) =
             (world.memory.describe(self.address, 8), if self.exact { "equal" } else { "reach" });
         let now = self.peek(world).unwrap_or_default();
-        vec![Obstacle::new(DeadlockCause::Waits, format!("{word} (now {now}) to {goal} {}", self.value))]
+        vec![Blocker::new(DeadlockCause::Waits, format!("{word} (now {now}) to {goal} {}", self.value))]
     }
 }
 
 /// A stream reaches the point at which a buffer was allocated on it.
 #[derive(Clone)]
-pub(crate) struct Arrival {
+pub(crate) struct AllocationPoint {
     pub place: Place,
     pub born: u64,
 }
 
-impl Work for Arrival {
+impl Work for AllocationPoint {
     fn summary(&self) -> Option<(OperationKind, &str, usize)> {
         None
     }
@@ -226,7 +226,7 @@ impl Work for Arrival {
         Ok(Step::Done)
     }
 
-    fn abandon(&mut self, world: &mut World, _: &Lane) {
+    fn abandon(&mut self, world: &mut World, _: &Executor) {
         world.renew(self.place, self.born);
     }
 }

@@ -2,25 +2,25 @@
 
 use symgpu_hal::raw::{Address, Pattern};
 
-use super::{Context, Lane, Obstacle, Outcome, Step, Work};
+use super::{Blocker, Context, Executor, Outcome, Step, Work};
 use crate::findings::DeadlockCause;
 use crate::machine::{Footprint, World};
 use crate::memory::Kind;
 use crate::race::Mode;
 use crate::trace::OperationKind;
 
-/// A card runs its internal copies and fills as small kernels.
+/// A GPU runs its internal copies and fills as small kernels.
 const HELPER_BLOCK: Footprint = Footprint { threads: 128, shared_bytes: 0 };
 const BYTES_PER_NANOSECOND: usize = 1000;
 
-fn has_room(world: &World, lane: &Lane) -> bool {
-    world.devices[lane.device].room_for(HELPER_BLOCK) > 0
+fn has_free_slot(world: &World, executor: &Executor) -> bool {
+    world.devices[executor.device].free_slots(HELPER_BLOCK) > 0
 }
 
-fn crowded(lane: &Lane) -> Vec<Obstacle> {
-    vec![Obstacle::new(
+fn no_free_slot(executor: &Executor) -> Vec<Blocker> {
+    vec![Blocker::new(
         DeadlockCause::ResidentBlocks,
-        format!("room for one block on device {}", lane.device),
+        format!("room for one block on device {}", executor.device),
     )]
 }
 
@@ -45,11 +45,14 @@ impl Work for Transfer {
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
         let (from, source) = context.locate("copy", self.from, self.bytes)?;
         let (to, target) = context.locate("copy", self.to, self.bytes)?;
-        let on_card = |id: &u64| {
+        let on_device = |id: &u64| {
             let backing = &context.world.memory.backings[id];
-            backing.kind != Kind::Pinned && backing.device == context.lane.device
+            backing.kind != Kind::Pinned && backing.device == context.executor.device
         };
-        if !has_room(context.world, context.lane) && on_card(&from.backing) && on_card(&to.backing) {
+        if !has_free_slot(context.world, context.executor)
+            && on_device(&from.backing)
+            && on_device(&to.backing)
+        {
             return Ok(Step::Blocked);
         }
         target.copy_from(to.offset, source, from.offset, self.bytes);
@@ -58,12 +61,12 @@ impl Work for Transfer {
         finish(context, self.bytes)
     }
 
-    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
-        has_room(world, lane)
+    fn poll(&mut self, world: &mut World, executor: &Executor) -> bool {
+        has_free_slot(world, executor)
     }
 
-    fn obstacles(&self, _: &World, lane: &Lane) -> Vec<Obstacle> {
-        crowded(lane)
+    fn blockers(&self, _: &World, executor: &Executor) -> Vec<Blocker> {
+        no_free_slot(executor)
     }
 }
 
@@ -86,7 +89,7 @@ impl Work for Fill {
     }
 
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
-        if !has_room(context.world, context.lane) {
+        if !has_free_slot(context.world, context.executor) {
             return Ok(Step::Blocked);
         }
         let pattern = match self.pattern {
@@ -100,11 +103,11 @@ impl Work for Fill {
         finish(context, self.bytes())
     }
 
-    fn poll(&mut self, world: &mut World, lane: &Lane) -> bool {
-        has_room(world, lane)
+    fn poll(&mut self, world: &mut World, executor: &Executor) -> bool {
+        has_free_slot(world, executor)
     }
 
-    fn obstacles(&self, _: &World, lane: &Lane) -> Vec<Obstacle> {
-        crowded(lane)
+    fn blockers(&self, _: &World, executor: &Executor) -> Vec<Blocker> {
+        no_free_slot(executor)
     }
 }

@@ -1,8 +1,8 @@
 //! The log and the timeline.
 
 use serde_json::Value;
-use symgpu_hal::{Result, StreamOptions};
-use symgpu_mock::{Mock, OperationKind};
+use symgpu_hal::{Launch, Result, StreamOptions};
+use symgpu_mock::{Mock, MockBackend, Operation, OperationKind};
 use symgpu_team::Team;
 
 use crate::support::*;
@@ -60,4 +60,40 @@ fn the_timeline_has_tracks_and_an_arrow_for_the_signal() -> Result<()> {
     };
     assert_eq!(end_in("s", "set"), end_in("f", "await"));
     Ok(())
+}
+
+#[test]
+fn the_log_counts_traffic_between_devices() -> Result<()> {
+    let run = Mock::new().ranks(2).record(|team| {
+        let (stream, words) = (team.device().stream()?, team.zeros::<u64>(16)?);
+        if team.rank() == 0 {
+            let remote = team.peer_address(words.slice(..)?, 1)?;
+            launch(&stream, "set", &[&remote, &1u64])?;
+            launch_grid(&stream, "add_one", Launch::new(1, 32), &[&remote])?;
+            launch(&stream, "poll_a_while", &[&remote, &1u32])?;
+            launch(&stream, "count", &[&words, &5u32])?;
+        }
+        stream.synchronize()?;
+        team.host_barrier()
+    })?;
+    let traffic = |kernel: &str| {
+        let total = Operation::total_traffic(run.log().iter().filter(|entry| entry.name == kernel));
+        Vec::from_iter(total.iter().map(|device| (device.sent, device.received)))
+    };
+    assert_eq!(traffic("set"), [(8, 0), (0, 8)]);
+    assert_eq!(traffic("add_one"), [(128, 128), (128, 128)]);
+    assert_eq!(traffic("poll_a_while"), [(0, 8), (8, 0)]);
+    assert_eq!(traffic("count"), []);
+    run.into_result().map(drop)
+}
+
+#[test]
+fn copies_to_and_from_the_host_are_counted_apart() -> Result<()> {
+    Mock::new().run_platform(|platform| {
+        let stream = first_stream(platform)?;
+        stream.download(&stream.upload(&[1u8; 1000])?.slice(..600)?)?;
+        let traffic = MockBackend::of(platform).unwrap().traffic()[0];
+        assert_eq!((traffic.link_bytes(), traffic.from_host, traffic.to_host), (0, 1000, 600));
+        Ok(())
+    })
 }

@@ -12,7 +12,7 @@ use crate::contest::Contest;
 use crate::{Gpu, Outcome};
 
 const SIDE: usize = 8192;
-/// The card slows down as it draws more power, so a turn is long enough for that to set in.
+/// The GPU slows down as it draws more power, so a turn is long enough for that to set in.
 const LEAST_REPEATS: u64 = 30;
 
 struct Torch {

@@ -43,9 +43,9 @@ fn soak(device: &Device) -> Result<()> {
     let mut live: Vec<Option<Live>> = (0..LIVE).map(|_| None).collect();
     let mut levels = Vec::new();
     for step in 1..=STEPS {
-        let (lane, len) =
+        let (index, len) =
             (fastrand::usize(..streams.len()), fastrand::usize(1..=LARGEST >> fastrand::u32(..12)));
-        let (stream, slot) = (&streams[lane], &mut live[fastrand::usize(..LIVE)]);
+        let (stream, slot) = (&streams[index], &mut live[fastrand::usize(..LIVE)]);
         let mut made = if fastrand::bool() { stream.alloc(len)? } else { device.alloc(len)? };
         match slot.take().filter(|(old, _)| old.len() >= len) {
             Some((old, last)) => {
@@ -54,7 +54,7 @@ fn soak(device: &Device) -> Result<()> {
             }
             None => stream.copy(&mut made, &whole.slice(..len)?)?,
         }
-        *slot = Some((made, lane));
+        *slot = Some((made, index));
         if step.is_multiple_of(STEPS / REPORTS) {
             for (buffer, last) in live.iter().flatten() {
                 assert!(streams[*last].download(buffer)? == pattern[..buffer.len()]);

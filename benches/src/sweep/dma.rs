@@ -70,9 +70,9 @@ pub(super) fn after_idling(timer: &Timer<'_>, bytes: usize) -> Result<Measuremen
         with_table += idle_for_a_second(timer)? / f64::from(laps);
         slowest = timer.time_once(|| relay.launch(1))?.max(slowest);
     }
-    // The tables of a card share a thread within each process.
-    let cards = team.all_gather(team.device().ordinal() as u64)?.into_iter().collect::<BTreeSet<_>>().len();
-    let (proxies_here, proxies) = if team.is_one_process() { (cards, cards) } else { (1, team.size()) };
+    // The tables of a GPU share a thread within each process.
+    let devices = team.all_gather(team.device().ordinal() as u64)?.into_iter().collect::<BTreeSet<_>>().len();
+    let (proxies_here, proxies) = if team.is_one_process() { (devices, devices) } else { (1, team.size()) };
     let share = (with_table - without_table) / proxies_here as f64;
     let share = team.all_gather(share)?.into_iter().fold(0.0, f64::max);
     Ok(Measurement { idle_cpu: Some(share), ..relay.check(slowest / proxies as f64)? })

@@ -7,6 +7,7 @@ mod hand_over;
 mod one_sided;
 mod op;
 mod timer;
+mod traffic;
 
 use serde::{Deserialize, Serialize};
 use symgpu::{Algorithm, Communicator, CommunicatorOptions, DataType, Reduce, Result, Team};
@@ -58,6 +59,9 @@ pub struct Row {
     pub time_us: f64,
     /// Wrong elements, on all ranks together.
     pub wrong: u64,
+    /// On the mock: for one call, the most bytes that any device sends to other devices, or receives from them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link_bytes: Option<u64>,
     /// For `dma-wake`: the share of a core that an idle proxy thread takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_cpu: Option<f64>,
@@ -127,6 +131,7 @@ impl Sweep {
                 algorithm: found.algorithm,
                 time_us: found.time_us,
                 wrong: team.all_gather(found.wrong)?.into_iter().sum(),
+                link_bytes: timer.link_bytes.get(),
                 idle_cpu: found.idle_cpu,
             });
         }

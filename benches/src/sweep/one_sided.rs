@@ -16,15 +16,15 @@ pub(super) fn team_barrier(timer: &Timer<'_>) -> Result<Measurement> {
 }
 
 /// The check: rank 0 puts a word late, and every rank must see it after one more barrier.
-pub(super) fn barrier(timer: &Timer<'_>, meet: impl Fn() -> Result<()>) -> Result<Measurement> {
+pub(super) fn barrier(timer: &Timer<'_>, run_barrier: impl Fn() -> Result<()>) -> Result<Measurement> {
     let (team, stream) = (timer.team, timer.stream);
     let (inbox, message) = (team.zeros::<u64>(1)?, stream.upload(&[u64::MAX])?);
-    let time_us = timer.time(&meet)?;
+    let time_us = timer.time(&run_barrier)?;
     if team.rank() == 0 {
         team.platform().sleep(std::time::Duration::from_millis(5));
         (0..team.size()).try_for_each(|peer| team.put(stream, &inbox, &message, peer))?;
     }
-    meet()?;
+    run_barrier()?;
     Ok(Measurement::new(time_us, (stream.download(&inbox)? != [u64::MAX]).into(), waits(timer)))
 }
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use symgpu::{Event, Graph, Result, Stream, Team};
 
-use super::Sweep;
 use super::hand_over::to_first_rank;
+use super::{Sweep, traffic};
 
 pub(super) struct Timer<'a> {
     pub sweep: &'a Sweep,
@@ -17,6 +17,8 @@ pub(super) struct Timer<'a> {
     warmups: u32,
     /// How long not to look whether a round is done: most of the time of the fastest so far.
     quiet: Cell<Duration>,
+    /// On the mock, the load on the busiest link for one call of the latest timed rounds.
+    pub link_bytes: Cell<Option<u64>>,
 }
 
 impl<'a> Timer<'a> {
@@ -34,6 +36,7 @@ impl<'a> Timer<'a> {
             rounds,
             warmups,
             quiet: Cell::default(),
+            link_bytes: Cell::default(),
         }
     }
 
@@ -80,12 +83,17 @@ impl<'a> Timer<'a> {
             Some(replays) => self.time_replays(replays),
             None => self.time_once(&mut round),
         };
-        let mut times = Vec::new();
+        self.stream.synchronize()?;
+        let (mut times, before) = (Vec::new(), traffic::counts(self.team)?);
         for _ in 0..self.rounds {
             times.push(time()?);
             self.quiet.set(Duration::from_secs_f64(times.iter().copied().fold(1e6, f64::min) * 0.8e-6));
         }
         self.quiet.take();
+        if let (Some(before), Some(after)) = (before, traffic::counts(self.team)?) {
+            let calls = u64::from(self.iterations) * self.rounds as u64;
+            self.link_bytes.set(Some(traffic::busiest(&before, &after).div_ceil(calls)));
+        }
         times.sort_by(f64::total_cmp);
         Ok(times[times.len() / 2])
     }
