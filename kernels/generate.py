@@ -76,7 +76,9 @@ class Nvrtc:
 
 
 def tidied(ptx: str) -> str:
-    """Drops what only costs time to load: blank lines, markers, and NVRTC's variable for every constexpr."""
+    """Drops what only costs time to load: blank space, markers, and NVRTC's variable for every constexpr."""
+    # This hint needs PTX 8.3. Old assemblers ignore it, and new ones refuse it under an older version.
+    ptx = re.sub(r'\.pragma "used_bytes_mask \w+";', "", ptx).replace(" \t", " ")
     constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.* = .*;\n", re.MULTILINE)
     used = constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
     noise = ("", "// begin inline asm", "// end inline asm")
