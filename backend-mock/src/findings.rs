@@ -23,6 +23,8 @@ pub enum Finding {
     BlockedOutside(Waiter),
     /// What was still alive at the end of the run, one description each.
     Leak(Vec<String>),
+    /// A team failed, as when a collective stays unmatched, and the program ended well without hearing of it.
+    UnreportedFailure(Error),
 }
 
 /// The work in which something went wrong.
@@ -205,6 +207,11 @@ impl fmt::Display for Finding {
                 "blocked outside the HAL: {culprit}\n      waits for {waits_for}\n  help: under the runner one thread \
                  runs at a time, so ranks cannot meet at their own mutex, barrier or channel; use the team's, or \
                  Mock::platform"
+            ),
+            Self::UnreportedFailure(failure) => write!(
+                f,
+                "a team failed, and no call reported it: {failure}\n  help: its results are invalid; wait for its work \
+                 with Stream::synchronize, which returns the failure"
             ),
             Self::Leak(leaks) => {
                 f.write_str("leak: still alive at the end of the run")?;

@@ -19,7 +19,7 @@ use crate::{Finding, Mock, MockBackend, Operation, Report};
 const PANIC_GRACE: Duration = Duration::from_millis(100);
 
 /// A program that fails with no finding gets this many more schedules, one of which may show the cause.
-const SECOND_OPINIONS: usize = 24;
+const EXTRA_SCHEDULES: usize = 24;
 
 /// One schedule that has run: how it ended, and what happened in it.
 #[must_use]
@@ -128,7 +128,7 @@ fn seed_from_environment() -> Result<Option<u64>> {
 
 impl State {
     /// Adds the findings that only the end of a run can show.
-    fn sum_up<T>(&mut self, ending: &Result<Result<T>, Panic>) {
+    fn add_final_findings<T>(&mut self, ending: &Result<Result<T>, Panic>) {
         self.world.report_unwritten();
         if !self.world.findings.is_empty() {
             return;
@@ -136,6 +136,11 @@ impl State {
         match ending {
             Ok(Err(error)) if error.kind() == ErrorKind::Timeout => {
                 self.world.findings.extend(self.stall.latest.take().map(Finding::Deadlock));
+            }
+            // The survivors of an injected fault need not hear of it.
+            Ok(Ok(_)) if !self.world.unreported_failures.is_empty() && self.faults.fired == 0 => {
+                let failures = std::mem::take(&mut self.world.unreported_failures);
+                self.world.findings.extend(failures.into_iter().map(Finding::UnreportedFailure));
             }
             Ok(Ok(_)) if self.world.checks.leaks => {
                 let mut leaks = self.live_resources();
@@ -195,7 +200,7 @@ impl Mock {
     ) -> impl Fn(&Platform) -> Result<Vec<T>> + use<T, F> {
         let (ranks, options) = (self.ranks, self.team_options.clone());
         move |platform| {
-            let mortal = |team| match catch_unwind(AssertUnwindSafe(|| program(team))) {
+            let killable = |team| match catch_unwind(AssertUnwindSafe(|| program(team))) {
                 Ok(result) => result.map(Some),
                 Err(payload) if payload.is::<Killed>() => Ok(None),
                 Err(payload) => {
@@ -203,7 +208,7 @@ impl Mock {
                     resume_unwind(payload)
                 }
             };
-            Ok(options.threads(platform, ranks, mortal)?.into_iter().flatten().collect())
+            Ok(options.threads(platform, ranks, killable)?.into_iter().flatten().collect())
         }
     }
 
@@ -247,7 +252,7 @@ impl Mock {
         while let Some(mut run) = runs.next().transpose()? {
             faults_fired += run.faults_fired;
             if run.findings.is_empty() && !matches!(run.ending, Ok(Ok(()))) {
-                let mut others = runs.by_ref().take(SECOND_OPINIONS).flatten();
+                let mut others = runs.by_ref().take(EXTRA_SCHEDULES).flatten();
                 run = others.find(|other| !other.findings.is_empty()).unwrap_or(run);
             }
             if let Err(report) = run.conclude()? {
@@ -327,7 +332,7 @@ impl Mock {
                 "the program waits, with no deadline, for what never comes",
             ))),
         };
-        state.sum_up(&ending);
+        state.add_final_findings(&ending);
         let overflowed = state.world.checker.as_ref().is_some_and(|checker| checker.overflowed());
         if overflowed && state.world.findings.is_empty() {
             let cause =

@@ -13,13 +13,13 @@ pub(crate) fn system(action: &str, errno: Errno) -> Error {
     Error::new(ErrorKind::System, format!("cannot {action}: {errno}{advice}"))
 }
 
-pub(crate) fn disagreement(noticer: usize, peer: Option<usize>, detail: u32) -> Error {
+pub(crate) fn disagreement(reporter: usize, peer: Option<usize>, detail: u32) -> Error {
     let other = peer.map_or("another rank".into(), |peer| format!("rank {peer}"));
     let cause = format!(
-        "rank {noticer} and {other} disagree on {}; make the same collective calls on all ranks, in the same order",
+        "rank {reporter} and {other} disagree on {}; make the same collective calls on all ranks, in the same order",
         disputed(detail)
     );
-    Error::new(ErrorKind::Mismatch, cause).with_rank(peer.unwrap_or(noticer))
+    Error::new(ErrorKind::Mismatch, cause).with_rank(peer.unwrap_or(reporter))
 }
 
 fn disputed(detail: u32) -> &'static str {
@@ -50,6 +50,14 @@ pub(crate) fn left(waiter: usize, peer: usize) -> Error {
          ranks"
     );
     Error::new(ErrorKind::PeerLost, cause).with_rank(peer)
+}
+
+pub(crate) fn all_left(waiter: usize) -> Error {
+    let cause = format!(
+        "rank {waiter} waits for a signal, and every other rank has left the team; look at their output for why they \
+         did not send it"
+    );
+    Error::new(ErrorKind::PeerLost, cause).with_rank(waiter)
 }
 
 pub(crate) fn died(peer: usize, process: u32) -> Error {
@@ -99,20 +107,20 @@ pub(crate) fn require_equal<T: PartialEq + fmt::Display>(
     values: impl IntoIterator<Item = T>,
     advice: &str,
 ) -> Result<()> {
-    let mut camps: Vec<(T, Vec<usize>)> = Vec::new();
+    let mut groups: Vec<(T, Vec<usize>)> = Vec::new();
     for (rank, value) in values.into_iter().enumerate() {
-        match camps.iter_mut().find(|(held, _)| *held == value) {
+        match groups.iter_mut().find(|(held, _)| *held == value) {
             Some((_, ranks)) => ranks.push(rank),
-            None => camps.push((value, vec![rank])),
+            None => groups.push((value, vec![rank])),
         }
     }
     let Some((_, fewest)) =
-        camps.iter().rev().min_by_key(|(_, ranks)| ranks.len()).filter(|_| camps.len() > 1)
+        groups.iter().rev().min_by_key(|(_, ranks)| ranks.len()).filter(|_| groups.len() > 1)
     else {
         return Ok(());
     };
     let mut cause = format!("the ranks disagree on {what}:");
-    for (value, ranks) in &camps {
+    for (value, ranks) in &groups {
         let _ = write!(cause, " {value} on {};", name_ranks(ranks.iter().copied()));
     }
     Err(Error::new(ErrorKind::Mismatch, format!("{cause} {advice}")).with_rank(fewest[0]))

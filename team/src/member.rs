@@ -81,7 +81,7 @@ impl Roster {
         self.members.iter().filter(|member| member.shares_gpu(&self.members[rank])).count()
     }
 
-    /// Whether some ranks' kernels take turns on a card, so that one that spins holds up its peer.
+    /// Whether some ranks' kernels take turns on a GPU, so that one that spins holds up its peer.
     pub fn has_time_slices(&self) -> bool {
         self.members.iter().filter(|member| !member.concurrent_processes).any(|member| {
             self.members.iter().any(|other| member.shares_gpu(other) && !member.shares_process(other))

@@ -111,7 +111,7 @@ impl TeamOptions {
 }
 
 /// Refuses a place that no team has.
-pub(crate) fn require_seat(rank: usize, size: usize, most: usize) -> Result<()> {
+pub(crate) fn require_rank_in(rank: usize, size: usize, most: usize) -> Result<()> {
     if size > most {
         let cause = format!("{size} ranks are too many for one machine, which holds at most {MAX_RANKS}");
         return Err(Error::new(ErrorKind::LimitExceeded, cause));

@@ -3,8 +3,8 @@
 use std::panic::{Location, resume_unwind};
 use std::time::Duration;
 
-use symgpu_hal::Result;
 use symgpu_hal::raw::{Address, Host, Inspector, RawStream, Role, SystemHost, Wait};
+use symgpu_hal::{Error, Result};
 use symgpu_ptx::Ordering;
 
 use super::MockBackend;
@@ -162,6 +162,12 @@ impl Inspector for MockBackend {
             let world = &mut self.machine.observe().world;
             let now = world.now();
             world.trace.iter_mut().for_each(|trace| trace.end(index, now));
+        }
+    }
+
+    fn unreported_failure(&self, failure: &Error) {
+        if self.machine.simulated {
+            self.machine.observe().world.unreported_failures.push(failure.clone());
         }
     }
 

@@ -49,6 +49,8 @@ pub(crate) struct World {
     pub printed: String,
     /// The start of the real clock, when the machine runs free.
     started: Option<Duration>,
+    /// The failures of teams that no call returned to the program.
+    pub unreported_failures: Vec<Error>,
     simulated: u64,
     /// Counts writes to memory.
     pub writes: u64,
@@ -88,6 +90,7 @@ impl World {
             traffic: vec![Traffic::default(); settings.device_count()],
             printed: String::new(),
             started,
+            unreported_failures: Vec::new(),
             simulated: EPOCH,
             writes: 0,
             progress: 0,

@@ -3,6 +3,7 @@
 use std::panic::Location;
 
 use super::{Address, RawStream};
+use crate::Error;
 
 /// Facts that no driver needs: who called, what memory is in use, and how hosts synchronise.
 ///
@@ -13,6 +14,9 @@ pub trait Inspector: Send + Sync {
 
     /// The call that was entered last ends.
     fn leave(&self) {}
+
+    /// A team has failed, and no call has returned the failure to the program.
+    fn unreported_failure(&self, _failure: &Error) {}
 
     /// Names a stream for reports.
     fn label_stream(&self, _stream: RawStream, _label: &str) {}

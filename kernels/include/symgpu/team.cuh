@@ -57,11 +57,20 @@ enum class Cause : u8 {
 constexpr u32 GRID_WORDS = 32;
 constexpr u32 BARRIER_SLOTS = 256;
 
+// The pinned words after `Team::status` and the ranks' states. The first counts the ranks that have left. From the
+// second on, each rank has two: its timeout in nanoseconds, and its host's clock in ticks, which stands still while
+// the process is stopped and is 0 under a simulator.
+constexpr u32 DEPARTURES_WORD = 1 + MAX_RANKS;
+constexpr u32 TIMER_WORDS = 128;
+
+constexpr u64 OWN_TIMEOUT = u64(1) << 63;
+
 // A rank's view of its team. 40 bytes, passed by value.
 struct Team {
   u32 rank;
   u32 size;
-  // How long one wait may take.
+  // How long one wait could take at the launch. With OWN_TIMEOUT set, the launch keeps that. Otherwise its waits
+  // follow the rank's current timeout.
   u64 timeout_ns;
   // A word of pinned memory, zero until the team fails. Then it holds the cause in bits 0 to 7, the rank that
   // noticed in 8 to 15, the peer at fault or NO_PEER in 16 to 23, and a detail in 32 to 63. All ranks share
@@ -106,35 +115,61 @@ class Deadline {
   SYMGPU_FN bool is_due() const { return __builtin_expect((polls + 1) % POLLS_PER_CHECK == 0, false); }
 
   // Whether to give up, because the team has failed or because the wait for `peer` just timed out.
-  // The wait may take `patience` times the team's timeout.
-  SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER, u32 patience = 1) {
+  // A wait for this rank's own blocks, which may in turn wait for peers, passes a `timeouts` above 1 and lasts
+  // that many times as long.
+  SYMGPU_FN bool expired(const Team& team, u32 peer = NO_PEER, u32 timeouts = 1) {
     if (__builtin_expect(++polls % POLLS_PER_CHECK != 0, true)) return false;
     if (team.known_to_have_failed()) return true;
     u64 now = now_ns();
     // The clock may have been set back.
     if (start == 0 || now < start) start = now;
     u64 waited = now - start;
-    // Block 0 asks the host every two milliseconds and the others less often, as they also learn from it.
-    bool asks = u32(waited >> 21) - asked > blockIdx.x % 16;
-    if (asks && team.failed()) return true;
-    if (asks) asked = u32(waited >> 21);
-    bool peer_left = peer != NO_PEER && peer == departed;
-    if (peer_left || waited / patience >= team.timeout_ns) {
-      team.fail(peer_left ? Cause::PeerLeft : Cause::Timeout, peer);
-      return true;
+    Cause cause = Cause::PeerLeft;
+    if (peer != departed) {
+      // Block 0 reads host memory once a tick and the others less often, as they also learn of a failure from it.
+      if (u32(waited >> TICK_BITS) - last_read <= blockIdx.x % 16) return false;
+      last_read = u32(waited >> TICK_BITS);
+      if (team.failed()) return true;
+      if (!is_overdue(team, peer, timeouts, waited)) return false;
+      cause = Cause::Timeout;
     }
-    // What it wrote before it left may still end the wait, so the caller polls on until the next check.
-    if (asks && peer != NO_PEER && load_acquire(team.status + 1 + peer) >= GONE) departed = peer;
-    return false;
+    team.fail(cause, peer);
+    return true;
   }
 
  private:
   // About 100 microseconds of polling, so that a healthy wait does not read the clock.
   static constexpr u32 POLLS_PER_CHECK = 256;
+  // A tick is about two milliseconds.
+  static constexpr u32 TICK_BITS = 21;
+  // How long a wait for no particular peer goes on once all have left, as the rank may signal itself.
+  static constexpr u64 OWN_SIGNAL_GRACE_NS = 1000000000;
+  // A kernel never spins for good, even if its host never runs again.
+  static constexpr u64 LONGEST_STOP_NS = 86400 * u64(1000000000);
+
+  // Reads the host's words. It also notes whether `peer` has left: what that wrote before may still end the wait, so
+  // the caller polls on until the next check.
+  SYMGPU_FN bool is_overdue(const Team& team, u32 peer, u32 timeouts, u64 waited) {
+    const u64* timers = team.status + TIMER_WORDS + 2 * team.rank;
+    u32 host_now = u32(load_relaxed(timers + 1));
+    if (host_start == 0) host_start = host_now;
+    u64 host_waited = u64(host_now - host_start) << TICK_BITS;
+    bool named = peer != NO_PEER;
+    if (named || (timeouts == 1 && team.size > 1 && host_waited >= OWN_SIGNAL_GRACE_NS)) {
+      u64 word = load_acquire(team.status + (named ? 1 + peer : DEPARTURES_WORD));
+      if (word >= (named ? GONE : team.size - 1)) departed = peer;
+    }
+    u64 timeout = team.timeout_ns & OWN_TIMEOUT ? team.timeout_ns - OWN_TIMEOUT : load_relaxed(timers);
+    // The GPU runs on while its process is stopped, so the time must have passed on the host's clock too.
+    bool host_agrees = host_now == 0 || host_waited / timeouts >= timeout;
+    return waited / timeouts >= timeout + (host_agrees ? 0 : LONGEST_STOP_NS);
+  }
+
   u32 polls = 0;
-  u32 asked = 0;
+  u32 last_read = 0;
   u64 start = 0;
-  u32 departed = NO_PEER;
+  u32 host_start = 0;
+  u32 departed = ~0u;
 };
 
 }  // namespace symgpu

@@ -4,7 +4,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::bootstrap::JOIN;
 use crate::id::TeamId;
-use crate::options::{MAX_RANKS, require_seat};
+use crate::options::{MAX_RANKS, require_rank_in};
 
 const JOB: &str = "SYMGPU_JOB";
 const RANK: &str = "SYMGPU_RANK";
@@ -98,14 +98,14 @@ impl Job {
 
     fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let variable = &|name: &str| variable(name).filter(|value| !value.is_empty());
-        let found = LAUNCHERS.iter().find_map(|launcher| Some((launcher, launcher.sign(variable)?)));
-        let Some((launcher, sign)) = found else { return Ok(None) };
+        let found = LAUNCHERS.iter().find_map(|launcher| Some((launcher, launcher.marker(variable)?)));
+        let Some((launcher, marker)) = found else { return Ok(None) };
         let (rank, name) = (variable(launcher.rank), launcher.name);
         let here = rank.map_or(String::new(), |rank| format!(" on rank {}", rank.escape_debug()));
         let text = |missing: &str| {
             variable(missing).ok_or_else(|| {
                 Error::invalid(format!(
-                    "{sign} is set{here} but {missing} is not; start the program with {name}, or unset {sign}"
+                    "{marker} is set{here} but {missing} is not; start the program with {name}, or unset {marker}"
                 ))
             })
         };
@@ -128,7 +128,7 @@ impl Job {
                  MPI or an all-gather of your own, with a network engine"
             )));
         }
-        require_seat(rank, size, MAX_RANKS).map_err(|error| {
+        require_rank_in(rank, size, MAX_RANKS).map_err(|error| {
             Error::new(error.kind(), format!("{} and {}: {}", launcher.rank, launcher.size, error.cause()))
         })?;
 
@@ -146,8 +146,8 @@ impl Job {
 
 impl Launcher {
     /// A variable that shows this launcher at work.
-    fn sign(&self, variable: &dyn Fn(&str) -> Option<String>) -> Option<&'static str> {
-        let signs: &[_] = match self.name {
+    fn marker(&self, variable: &dyn Fn(&str) -> Option<String>) -> Option<&'static str> {
+        let markers: &[_] = match self.name {
             "symgpu run" => &[RANK, SIZE, JOB],
             "mpiexec" => &[self.rank],
             // A batch script has a rank, and is no step.
@@ -160,7 +160,7 @@ impl Launcher {
             }
             _ => &[self.rank, self.size],
         };
-        signs.iter().copied().find(|name| variable(name).is_some())
+        markers.iter().copied().find(|name| variable(name).is_some())
     }
 }
 
@@ -198,9 +198,9 @@ mod tests {
         let own: Vec<_> =
             id.environment(0, 5).iter().map(|(name, value)| format!("{name}={value}")).collect();
         let layers = [&own.join(" "), TORCH, OPEN_MPI, SLURM];
-        let seats: Vec<_> =
+        let choices: Vec<_> =
             (0..4).map(|outer| job(&layers[outer..].join(" "))).map(|job| (job.rank, job.size)).collect();
-        assert_eq!(seats, [(0, 5), (1, 2), (2, 3), (3, 4)]);
+        assert_eq!(choices, [(0, 5), (1, 2), (2, 3), (3, 4)]);
         assert_eq!(job(layers[0]).id, id);
         assert_eq!(job(&format!("WORLD_SIZE=4 {SLURM}")).launcher, "srun");
         assert_eq!(job("MPI_LOCALRANKID=1 PMI_SIZE=2 MPI_LOCALNRANKS=2").rank, 1);

@@ -27,7 +27,7 @@ fn require_descriptor(descriptor: Option<OwnedFd>) -> Result<OwnedFd> {
 
 impl Mesh {
     /// Connects to the lower ranks, which are listening. It does not wait for them.
-    pub fn dial(roster: &Roster) -> Result<Self> {
+    pub fn connect(roster: &Roster) -> Result<Self> {
         let links = roster.members.iter().enumerate().map(|(rank, member)| {
             if rank >= roster.rank || roster.shares_process(rank) {
                 return Ok(None);
@@ -41,8 +41,8 @@ impl Mesh {
         links.collect::<Result<_>>().map(Self)
     }
 
-    /// Takes the connections of the higher ranks, which have all dialled. Any other is closed.
-    pub fn answer(&mut self, roster: &Roster, listener: &Listener) -> Result<()> {
+    /// Takes the connections of the higher ranks, which have all connected. Any other is closed.
+    pub fn accept(&mut self, roster: &Roster, listener: &Listener) -> Result<()> {
         let mut missing: Vec<_> =
             (roster.rank + 1..self.0.len()).filter(|&rank| !roster.shares_process(rank)).collect();
         while let Some(&first) = missing.first() {

@@ -30,7 +30,7 @@ const MAX_STRANGERS: usize = 2 * MAX_RANKS;
 /// A guest's first message. Every version starts it this way.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Knock {
+struct Hello {
     magic: [u8; 4],
     protocol: u32,
     id: [u8; 16],
@@ -53,7 +53,7 @@ pub(crate) struct Hub<'a> {
     rendezvous: Rendezvous<'a>,
     is_host: bool,
     /// The host's links to its guests, or a guest's to its host.
-    links: Vec<(Knock, Link)>,
+    links: Vec<(Hello, Link)>,
 }
 
 impl<'a> Rendezvous<'a> {
@@ -77,9 +77,9 @@ impl<'a> Rendezvous<'a> {
         }
     }
 
-    fn knock(&self) -> Knock {
+    fn knock(&self) -> Hello {
         let (rank, size) = (self.rank as u32, self.size as u32);
-        Knock { magic: MAGIC, protocol: PROTOCOL, id: self.id.to_bytes(), rank, size }
+        Hello { magic: MAGIC, protocol: PROTOCOL, id: self.id.to_bytes(), rank, size }
     }
 
     /// Waits until `ready`, and says whether that was before the deadline.
@@ -125,9 +125,9 @@ impl<'a> Rendezvous<'a> {
         }
     }
 
-    fn host(&self, listener: Listener, mut deadline: Duration) -> Result<Vec<(Knock, Link)>> {
+    fn host(&self, listener: Listener, mut deadline: Duration) -> Result<Vec<(Hello, Link)>> {
         let mut door = Door { listener, strangers: Vec::new() };
-        let mut guests: Vec<(Knock, Link)> = Vec::new();
+        let mut guests: Vec<(Hello, Link)> = Vec::new();
         let mut fault: Option<Error> = None;
         let (mut expected, mut came) = (self.size, 1);
         let mut absent = (u64::MAX >> (64 - self.size)) & !(1 << self.rank);
@@ -170,7 +170,7 @@ impl<'a> Rendezvous<'a> {
         Ok(guests)
     }
 
-    fn objection(&self, knock: &Knock, absent: u64) -> Option<Error> {
+    fn objection(&self, knock: &Hello, absent: u64) -> Option<Error> {
         let (own, rank) = (self.rank, knock.rank as usize);
         let cause = if knock.protocol != PROTOCOL {
             format!(
@@ -255,7 +255,7 @@ impl Door {
     }
 
     /// Those who have knocked for `id`. Whoever says anything else is shut out.
-    fn open(&mut self, id: TeamId) -> Result<Vec<(Knock, Link)>> {
+    fn open(&mut self, id: TeamId) -> Result<Vec<(Hello, Link)>> {
         for _ in 0..MAX_RANKS {
             let Some(link) = self.listener.accept()? else { break };
             self.strangers.push(link);
@@ -266,7 +266,7 @@ impl Door {
                 Received::Nothing => self.strangers.push(link),
                 Received::Closed => {}
                 Received::Message(message, _) => {
-                    let knock = message.get(..size_of::<Knock>()).map(bytemuck::pod_read_unaligned::<Knock>);
+                    let knock = message.get(..size_of::<Hello>()).map(bytemuck::pod_read_unaligned::<Hello>);
                     let knock = knock.filter(|knock| knock.magic == MAGIC && knock.id == id.to_bytes());
                     arrivals.extend(knock.map(|knock| (knock, link)));
                 }
@@ -278,7 +278,7 @@ impl Door {
 }
 
 /// Why a guest gave up before it was admitted, if it has.
-fn departure(knock: &Knock, guest: &Link) -> Option<Error> {
+fn departure(knock: &Hello, guest: &Link) -> Option<Error> {
     match guest.receive() {
         Received::Nothing => None,
         Received::Closed => Some(left_early(&format!("rank {}", knock.rank)).with_rank(knock.rank as usize)),

@@ -1,7 +1,7 @@
 //! Collective calls between hosts, through shared memory.
 //!
 //! In each round every rank posts a message and reads all the others. A rank can be at most one round ahead,
-//! so two pages for each rank are enough. All ranks read the same messages, so all reach the same verdict.
+//! so two pages for each rank are enough. All ranks read the same messages, so all get the same result.
 
 use std::any::Any;
 use std::fmt;
@@ -17,7 +17,7 @@ use symgpu_hal::raw::Exported;
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::bootstrap::mesh::Mesh;
-use crate::control::block::{PAGE_WORDS, Standing, load_bytes, store_bytes};
+use crate::control::block::{PAGE_WORDS, PeerState, load_bytes, store_bytes};
 use crate::control::health::Health;
 use crate::errors::{blame, decode, encode, left, name_ranks, require_equal, unreadable};
 use crate::member::Roster;
@@ -264,7 +264,8 @@ impl Call<'_> {
         store_bytes(&page[NAME], &name);
         store_bytes(&page[BODY..], body);
         page[LENGTH].store(length, Ordering::Relaxed);
-        // A key for each page, so that a rank that has run ahead lends the others none of its later history.
+        // Each page has its own key for the race checker. With one key, a rank that is a round ahead would order
+        // its later work before the others', and so hide races.
         let key = control.message_page(0, round).as_ptr().addr();
         control.platform.inspect(|inspector| inspector.release(key));
         page[ROUND].store(round, Ordering::Release);
@@ -272,13 +273,13 @@ impl Call<'_> {
         let awaited = Absent { health, round, name: self.name };
         let mut next = 0;
         let waited = control.platform.wait_for(&awaited, health.timeout(), || {
-            // Read first, so that a round that was completed before the failure or the departure still counts.
+            // Read the failure and the peer's state before its message. A round that completed earlier then succeeds.
             let outcome = health.check();
             while next < control.size {
-                let standing = control.standing(next);
+                let peer_state = control.peer_state(next);
                 if !awaited.has_posted(next) {
                     outcome?;
-                    return if standing == Standing::Present {
+                    return if peer_state == PeerState::Present {
                         Ok(None)
                     } else {
                         Err(left(health.name(health.rank), health.name(next)))

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -17,24 +18,28 @@ use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, Reach
 use symgpu_hal::raw::{Address, RawPinned};
 use symgpu_hal::{Device, Error, Platform, Result};
 
+use crate::control::report::FailureReport;
 use crate::errors::system;
 use crate::options::MAX_RANKS;
 
 /// The words of one rank's message page, and of its reason for a failure.
 pub(crate) const PAGE_WORDS: usize = 512;
 
-// The pinned words. The device header knows the first two.
+// The pinned words. `team.cuh` knows all but the flags.
 const STATUS: usize = 0;
-const STANDINGS: usize = 1;
-const FLAGS: usize = 128;
+const PEER_STATES: usize = 1;
+const DEPARTURES: usize = PEER_STATES + MAX_RANKS;
+/// Two words for each rank: its timeout, and its host's clock.
+const TIMERS: usize = 128;
+const FLAGS: usize = TIMERS + 2 * MAX_RANKS;
 
 // The hosts' words.
 const FIRST_STATUS: usize = 0;
-const ROLL_CALLS: usize = 2;
+const SURVIVOR_MASKS: usize = 2;
 
 /// Whether a rank still takes part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum PeerState {
     Present,
     /// It has dropped the team, and may still have work queued.
     Leaving,
@@ -63,6 +68,7 @@ pub(crate) struct Control {
     pub size: usize,
     /// What each rank of this process is handing to the others.
     pub mailboxes: Vec<Mutex<Option<Arc<dyn Any + Send + Sync>>>>,
+    pub report: FailureReport,
     pinned: RawPinned,
     backing: Backing,
 }
@@ -145,7 +151,8 @@ impl Control {
 
     fn new(device: &Device, size: usize, pinned: RawPinned, backing: Backing) -> Self {
         let mailboxes = (0..size).map(|_| Mutex::default()).collect();
-        Self { platform: device.platform().clone(), size, mailboxes, pinned, backing }
+        let (platform, report) = (device.platform().clone(), FailureReport::new(device.platform()));
+        Self { platform, size, mailboxes, report, pinned, backing }
     }
 
     #[inline]
@@ -194,26 +201,50 @@ impl Control {
         &self.host_words()[FIRST_STATUS]
     }
 
-    /// For one attempt to gather the survivors: a bit for each volunteer, and those bits once the list is closed.
-    pub fn roll_call(&self, attempt: usize) -> Option<&[AtomicU64; 2]> {
+    /// For one attempt to gather the survivors: a bit for each caller, and those bits once the list is closed.
+    pub fn survivor_masks(&self, attempt: usize) -> Option<&[AtomicU64; 2]> {
         const { assert!(MAX_RANKS <= 64) };
-        self.host_words()[ROLL_CALLS..PAGE_WORDS].as_chunks().0.get(attempt)
+        self.host_words()[SURVIVOR_MASKS..PAGE_WORDS].as_chunks().0.get(attempt)
     }
 
-    pub fn standing(&self, rank: usize) -> Standing {
-        match self.pinned_word(STANDINGS + rank).host.load(Ordering::Acquire) {
-            0 => Standing::Present,
-            1 => Standing::Leaving,
-            2 => Standing::Gone,
-            _ => Standing::Dead,
+    pub fn peer_state(&self, rank: usize) -> PeerState {
+        match self.pinned_word(PEER_STATES + rank).host.load(Ordering::Acquire) {
+            0 => PeerState::Present,
+            1 => PeerState::Leaving,
+            2 => PeerState::Gone,
+            _ => PeerState::Dead,
         }
     }
 
-    /// A standing only ever gets worse.
-    pub fn lower_standing(&self, rank: usize, standing: Standing) {
-        let word = self.pinned_word(STANDINGS + rank);
-        word.host.fetch_max(standing as u64, Ordering::AcqRel);
+    /// A rank's state only moves towards `Dead`.
+    pub fn advance_peer_state(&self, rank: usize, peer_state: PeerState) {
+        let word = self.pinned_word(PEER_STATES + rank);
+        let before = word.host.fetch_max(peer_state as u64, Ordering::AcqRel);
         self.stored(word);
+        if peer_state >= PeerState::Gone && before < PeerState::Gone as u64 {
+            let departures = self.pinned_word(DEPARTURES);
+            departures.host.fetch_add(1, Ordering::AcqRel);
+            self.stored(departures);
+        }
+    }
+
+    /// Whether the team has several ranks, and all but one are gone.
+    pub fn has_one_rank_left(&self) -> bool {
+        self.size > 1 && self.pinned_word(DEPARTURES).host.load(Ordering::Acquire) + 1 >= self.size as u64
+    }
+
+    /// The timeout of `rank` in nanoseconds. Kernels read it while they wait, so a change reaches graphs too.
+    pub fn timeout(&self, rank: usize) -> PinnedWord<'_> {
+        self.pinned_word(TIMERS + 2 * rank)
+    }
+
+    /// Publishes the host's clock, which leaves out stopped time, to the kernels of `rank`.
+    pub fn publish_clock(&self, rank: usize, now: Duration) {
+        // `Deadline` in team.cuh counts in ticks of 2^21 ns, and takes 0 for a host that has no such clock.
+        let (word, ticks) = (self.pinned_word(TIMERS + 2 * rank + 1), ((now.as_nanos() >> 21) as u32).max(1));
+        if word.host.swap(ticks.into(), Ordering::Relaxed) != u64::from(ticks) {
+            self.stored(word);
+        }
     }
 
     pub fn flag(&self, set: FlagSet, from: usize, to: usize) -> PinnedWord<'_> {

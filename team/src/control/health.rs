@@ -1,6 +1,6 @@
 //! A team's first failure, as every rank sees it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use symgpu_hal::extend::ErrorState;
 use symgpu_hal::{Error, ErrorKind, Result};
 
-use crate::control::block::{Control, Standing, load_bytes, store_bytes};
-use crate::errors::{disagreement, left, timed_out};
+use crate::control::block::{Control, PeerState, load_bytes, store_bytes};
+use crate::errors::{all_left, disagreement, left, timed_out};
 
 // `Cause` in team.cuh.
 const TIMEOUT: u8 = 1;
@@ -26,11 +26,10 @@ const MAX_CAUSE_BYTES: usize = 640;
 /// One rank's view of whether its team works.
 pub(crate) struct Health {
     pub control: Arc<Control>,
-    /// On its machine.
+    /// This rank's number on its machine.
     pub rank: usize,
     /// What errors call each rank of the machine: its number in the whole team, if that spans several.
     pub names: Vec<usize>,
-    timeout_ns: AtomicU64,
     abandoned: AtomicBool,
     failing: Mutex<()>,
     failure: OnceLock<Error>,
@@ -38,8 +37,8 @@ pub(crate) struct Health {
 
 impl Health {
     pub fn new(control: Arc<Control>, rank: usize, names: Vec<usize>, timeout: Duration) -> Arc<Self> {
-        let (timeout_ns, abandoned, failing, failure) = Default::default();
-        let health = Self { control, rank, names, timeout_ns, abandoned, failing, failure };
+        let (abandoned, failing, failure) = Default::default();
+        let health = Self { control, rank, names, abandoned, failing, failure };
         health.set_timeout(timeout);
         Arc::new(health)
     }
@@ -50,17 +49,27 @@ impl Health {
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        self.timeout_ns.store(timeout.as_nanos().min(i64::MAX as u128) as u64, Ordering::Relaxed);
+        let word = self.control.timeout(self.rank);
+        word.host.store(timeout.as_nanos().min(i64::MAX as u128) as u64, Ordering::Relaxed);
+        self.control.stored(word);
     }
 
     #[inline]
     pub fn timeout_ns(&self) -> u64 {
-        self.timeout_ns.load(Ordering::Relaxed)
+        self.control.timeout(self.rank).host.load(Ordering::Relaxed)
     }
 
     pub fn abandon(&self) {
         self.abandoned.store(true, Ordering::Release);
-        self.control.lower_standing(self.rank, Standing::Leaving);
+        self.control.advance_peer_state(self.rank, PeerState::Leaving);
+    }
+
+    /// Notes that this rank has finished all its work. A later failure is no concern of its program.
+    pub fn leave(&self) {
+        if let Err(failure) = self.peek() {
+            self.control.report.defer(failure);
+        }
+        self.control.advance_peer_state(self.rank, PeerState::Gone);
     }
 
     #[inline]
@@ -68,9 +77,22 @@ impl Health {
         self.control.status().host.load(Ordering::Acquire) != 0
     }
 
-    /// Fails the team unless it has failed already, and returns the failure that is kept.
+    /// The failure, for one of the library's threads. Unlike `check`, it does not count as telling the program.
+    #[inline]
+    pub fn peek(&self) -> Result<()> {
+        if self.has_failed() { Err(self.failure()) } else { Ok(()) }
+    }
+
+    /// Fails the team unless it has failed already, and returns the failure that is kept, for the program.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
+        self.control.report.mark_reported();
+        self.fail_in_background(error)
+    }
+
+    /// As [`fail`](Self::fail), for one of the library's threads, which cannot tell the program.
+    #[cold]
+    pub fn fail_in_background(&self, error: Error) -> Error {
         // Only one of this rank's threads may write its reason.
         let _failing = self.failing.lock();
         if !self.has_failed() {
@@ -98,43 +120,44 @@ impl Health {
 
     fn decode(&self, status: u64) -> Error {
         let size = self.control.size;
-        let [cause, noticer, peer, ..] = status.to_le_bytes();
-        let (seat, detail) = (usize::from(noticer), (status >> 32) as u32);
-        let noticer = self.name(seat);
+        let [cause, reporter, peer, ..] = status.to_le_bytes();
+        let (index, detail) = (usize::from(reporter), (status >> 32) as u32);
+        let reporter = self.name(index);
         let peer = Some(usize::from(peer)).and_then(|peer| self.names.get(peer).copied());
         let misuse =
-            |what: String| Error::invalid(format!("a kernel of rank {noticer} {what}")).with_rank(noticer);
+            |what: String| Error::invalid(format!("a kernel of rank {reporter} {what}")).with_rank(reporter);
         match (cause, peer) {
-            (TIMEOUT, _) => timed_out(noticer, peer),
-            (PEER_LEFT, Some(peer)) => left(noticer, peer),
-            (MISMATCH, _) => disagreement(noticer, peer, detail),
+            (TIMEOUT, _) => timed_out(reporter, peer),
+            (PEER_LEFT, Some(peer)) => left(reporter, peer),
+            (PEER_LEFT, None) => all_left(reporter),
+            (MISMATCH, _) => disagreement(reporter, peer, detail),
             (BAD_PEER, _) => misuse(format!("named peer {detail}; the team has ranks 0 to {}", size - 1)),
             (BAD_CHANNEL, _) => misuse(format!("named channel {detail}, which its queue table lacks")),
             (OUT_OF_RANGE, _) => {
                 misuse(format!("used a count, a range or an index ({detail}) out of bounds"))
             }
-            _ => self.stated_reason(cause, seat, detail as usize).unwrap_or_else(|| {
-                let cause = format!("a kernel of rank {noticer} failed the team, with status {status:#x}");
-                Error::new(ErrorKind::Aborted, cause).with_rank(noticer)
+            _ => self.stated_reason(cause, index, detail as usize).unwrap_or_else(|| {
+                let cause = format!("a kernel of rank {reporter} failed the team, with status {status:#x}");
+                Error::new(ErrorKind::Aborted, cause).with_rank(reporter)
             }),
         }
     }
 
-    fn stated_reason(&self, cause: u8, noticer: usize, len: usize) -> Option<Error> {
-        if cause != HOST || noticer >= self.control.size {
+    fn stated_reason(&self, cause: u8, reporter: usize, len: usize) -> Option<Error> {
+        if cause != HOST || reporter >= self.control.size {
             return None;
         }
         let mut reason = Vec::new();
-        load_bytes(self.control.reason(noticer), len, &mut reason);
+        load_bytes(self.control.reason(reporter), len, &mut reason);
         let (kind, cause, rank): (_, String, Option<usize>) = serde_json::from_slice(&reason).ok()?;
-        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(self.name(noticer))))
+        Some(Error::new(kind, cause).with_rank(rank.unwrap_or(self.name(reporter))))
     }
 }
 
 impl ErrorState for Health {
     #[inline]
     fn check(&self) -> Result<()> {
-        if self.has_failed() { Err(self.failure()) } else { Ok(()) }
+        self.peek().inspect_err(|_| self.control.report.mark_reported())
     }
 
     fn is_abandoned(&self) -> bool {

@@ -158,7 +158,7 @@ impl Pump {
 
     fn translate(&self, &Request { queue, to, from, bytes, signal, value }: &Request) -> Result<Transfer> {
         let team = &self.memory.team;
-        team.check()?;
+        team.peek()?;
         if queue >= self.queues {
             return Err(Error::invalid(format!(
                 "there is no queue {queue}; a kernel has overwritten the ring"

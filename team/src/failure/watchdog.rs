@@ -1,4 +1,5 @@
-//! The thread that notices dead processes, and gives stream waits their deadline.
+//! The thread that notices dead processes, gives stream waits their deadline, keeps the kernels' copy of the host's
+//! clock, and prints a failure that no call reports.
 
 use std::any::Any;
 use std::ops::Range;
@@ -7,19 +8,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use symgpu_hal::extend::ErrorState;
-use symgpu_hal::internal::PlatformInternals;
-use symgpu_hal::raw::{Address, Role, Wait};
+use symgpu_hal::internal::{PlatformInternals, stop_if_exiting};
+use symgpu_hal::raw::{Address, Polling, Role, Wait};
 use symgpu_hal::{Error, ErrorKind, Platform, Result, Stream};
 
 use crate::bootstrap::mesh::Mesh;
 use crate::control::agreement::HostCollectives;
-use crate::control::block::Standing;
+use crate::control::block::PeerState;
 use crate::control::health::Health;
 use crate::errors::died;
 use crate::member::Roster;
 use crate::shared_gpu::wait_records::{Lease, WaitRecords, record_page};
 
-const NAP: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long the program has to get a failure from a call, before it is printed.
+const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 struct State {
     health: Arc<Health>,
@@ -27,15 +30,16 @@ struct State {
     mesh: Arc<Mesh>,
     hung_up: Vec<bool>,
     records: WaitRecords,
+    failed_at: Option<Duration>,
 }
 
 /// The thread owns nothing, so dropping this releases everything at once.
 pub(crate) struct Watchdog(Arc<Mutex<Option<State>>>);
 
 impl Watchdog {
-    /// Threads whose kernels spin need none: they cannot die alone, and their kernels keep their own deadlines.
+    /// Simulated threads whose kernels spin need none: they cannot die alone, and their clock never stops.
     pub fn start(hosts: &HostCollectives, service: &Arc<Stream>, may_spin: bool) -> Result<Self> {
-        if may_spin && hosts.roster.is_one_process() {
+        if may_spin && hosts.roster.is_one_process() && service.platform().host().takes_turns() {
             return Ok(Self(Arc::default()));
         }
         let watchdog = Self(Arc::new(Mutex::new(Some(State {
@@ -44,8 +48,10 @@ impl Watchdog {
             mesh: hosts.mesh.clone(),
             hung_up: vec![false; hosts.roster.members.len()],
             records: WaitRecords::new(hosts.health.clone(), service.clone()),
+            failed_at: None,
         }))));
         let (platform, state) = (service.platform().clone(), watchdog.0.clone());
+        let watch = if platform.host().takes_turns() { watch_simulated } else { watch };
         service
             .platform()
             .host()
@@ -85,22 +91,49 @@ impl Drop for Watchdog {
 }
 
 fn watch(platform: &Platform, state: &Mutex<Option<State>>) {
+    let _polling = Polling::begin();
     loop {
-        let Some((alarm, timeout)) =
+        stop_if_exiting();
+        let now = platform.now();
+        let act = |state: &mut State| {
+            state.health.control.publish_clock(state.health.rank, now);
+            state.print_unreported_failure(now);
+            state.act(now)
+        };
+        let Some(wake_at) = state.lock().as_mut().map(act) else { return };
+        std::thread::sleep(wake_at.map_or(POLL_INTERVAL, |time| time.saturating_sub(now).min(POLL_INTERVAL)));
+    }
+}
+
+/// A simulator tells a stall by nothing being due, so here the thread wakes only when it has something to do.
+fn watch_simulated(platform: &Platform, state: &Mutex<Option<State>>) {
+    loop {
+        let Some((wake_at, timeout)) =
             state.lock().as_mut().map(|state| (state.act(platform.now()), state.health.timeout()))
         else {
             return;
         };
-        let wait = Wait::idle(&"a rank to die or a stream to stall", NAP);
-        platform.host().wait(alarm.map_or(wait, |alarm| wait.until(alarm)), &mut || {
-            state.lock().as_ref().is_none_or(|state| state.health.timeout() != timeout || state.has_news())
+        let wait = Wait::idle(&"a rank to die or a stream to stall", POLL_INTERVAL);
+        platform.host().wait(wake_at.map_or(wait, |time| wait.until(time)), &mut || {
+            state
+                .lock()
+                .as_ref()
+                .is_none_or(|state| state.health.timeout() != timeout || state.needs_action())
         });
     }
 }
 
 impl State {
-    fn has_news(&self) -> bool {
-        self.mesh.hung_up(|rank| !self.hung_up[rank]).is_some() || self.records.has_news()
+    fn print_unreported_failure(&mut self, now: Duration) {
+        if let Err(failure) = self.health.peek()
+            && now >= *self.failed_at.get_or_insert(now) + REPORT_DELAY
+        {
+            self.health.control.report.print_once(&failure);
+        }
+    }
+
+    fn needs_action(&self) -> bool {
+        self.mesh.hung_up(|rank| !self.hung_up[rank]).is_some() || self.records.needs_action()
     }
 
     /// Does what there is to do, and returns when to look again at the latest.
@@ -108,11 +141,12 @@ impl State {
         while let Some(rank) = self.mesh.hung_up(|rank| !self.hung_up[rank]) {
             self.hung_up[rank] = true;
             let control = &self.health.control;
-            if control.standing(rank) == Standing::Present {
-                self.health.fail(died(self.health.name(rank), self.roster.members[rank].process));
-                control.lower_standing(rank, Standing::Dead);
+            if control.peer_state(rank) == PeerState::Present {
+                self.health
+                    .fail_in_background(died(self.health.name(rank), self.roster.members[rank].process));
+                control.advance_peer_state(rank, PeerState::Dead);
             }
-            control.lower_standing(rank, Standing::Gone);
+            control.advance_peer_state(rank, PeerState::Gone);
         }
         self.records.act(now)
     }

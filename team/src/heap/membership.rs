@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use symgpu_hal::extend::{ErrorState, Held};
+use symgpu_hal::extend::Held;
 use symgpu_hal::raw::Address;
 use symgpu_hal::{Error, Result};
 
-use crate::control::block::Standing;
 use crate::control::health::Health;
 use crate::failure::watchdog::Watchdog;
 use crate::heap::allocator::AllocatorState;
@@ -25,7 +24,7 @@ pub(crate) struct Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.health.control.lower_standing(self.health.rank, Standing::Gone);
+        self.health.leave();
     }
 }
 
@@ -37,13 +36,14 @@ pub(crate) struct KeepAlive {
 }
 
 impl KeepAlive {
-    pub fn check(&self) -> Result<()> {
-        self.membership.health.check()
+    /// The failure, for a thread that cannot tell the program.
+    pub fn peek(&self) -> Result<()> {
+        self.membership.health.peek()
     }
 
     /// Fails the team unless it has failed already, and returns the failure that is kept.
     pub fn fail(&self, error: Error) -> Error {
-        self.membership.health.fail(error)
+        self.membership.health.fail_in_background(error)
     }
 
     /// Where this rank sees `peer`'s copy of a local range, if one live buffer holds all of it.

@@ -17,7 +17,7 @@ use crate::errors::unreadable;
 use crate::id::TeamId;
 use crate::member::Member;
 use crate::multinode::proxy::NetworkProxy;
-use crate::multinode::transport::{Channel, Patience};
+use crate::multinode::transport::{Channel, WaitLimit};
 use crate::multinode::vendor::Vendor;
 
 /// One message of [`Team::exchange`](crate::Team::exchange).
@@ -81,12 +81,12 @@ pub(crate) fn machines_of<'a>(names: impl Iterator<Item = &'a String>) -> Vec<Ve
 }
 
 /// The machine of a rank of the team, and its position there.
-pub(crate) fn seat_of(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
-    let seat = machines
+pub(crate) fn position_of(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
+    let position = machines
         .iter()
         .enumerate()
         .find_map(|(machine, ranks)| Some((machine, ranks.binary_search(&rank).ok()?)));
-    seat.unwrap_or_default()
+    position.unwrap_or_default()
 }
 
 impl MultiNode {
@@ -105,17 +105,17 @@ impl Nodes for MultiNode {
 
     fn swap(&self, health: &Health, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         const MOST_BYTES: u64 = 1 << 30;
-        let patience = Patience {
+        let limit = WaitLimit {
             platform: &health.control.platform,
             timeout: health.timeout(),
             interrupt: &|| health.check(),
         };
-        let (here, _) = seat_of(&self.machines, health.name(0));
+        let (here, _) = position_of(&self.machines, health.name(0));
         let peers: Vec<_> =
             self.machines.iter().map(|ranks| ranks[0]).filter(|&rank| rank != health.name(0)).collect();
         let swap = |mine: &[u8], from: &[(usize, usize)]| match &self.hosts {
-            Hosts::Transport(channel, _) => channel.swap(&patience, mine, &peers, from),
-            Hosts::Vendor(vendor, stream) => vendor.swap(&patience, stream, mine, from),
+            Hosts::Transport(channel, _) => channel.swap(&limit, mine, &peers, from),
+            Hosts::Vendor(vendor, stream) => vendor.swap(&limit, stream, mine, from),
         };
         let lengths =
             swap(&(mine.len() as u64).to_le_bytes(), &Vec::from_iter(peers.iter().map(|&peer| (peer, 8))))?;

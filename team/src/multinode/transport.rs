@@ -83,14 +83,14 @@ pub(crate) struct Channel {
 }
 
 /// A message under way. Its memory is leaked if it never ends, as the transport may still touch it.
-pub(crate) struct Flight<M> {
+pub(crate) struct InFlight<M> {
     pub peer: usize,
     request: Option<u64>,
     memory: Option<M>,
 }
 
-impl<M> Flight<M> {
-    pub fn has_landed(&mut self, channel: &Channel) -> Result<bool> {
+impl<M> InFlight<M> {
+    pub fn is_done(&mut self, channel: &Channel) -> Result<bool> {
         if let Some(request) = self.request
             && channel.transport.is_done(request)?
         {
@@ -99,13 +99,13 @@ impl<M> Flight<M> {
         Ok(self.request.is_none())
     }
 
-    /// The memory, once it has landed.
+    /// The memory, once it has completed.
     pub fn take(&mut self) -> Option<M> {
         self.memory.take_if(|_| self.request.is_none())
     }
 }
 
-impl<M> Drop for Flight<M> {
+impl<M> Drop for InFlight<M> {
     fn drop(&mut self) {
         if self.request.is_some() {
             std::mem::forget(self.memory.take());
@@ -131,16 +131,16 @@ impl Channel {
 
     /// # Safety
     ///
-    /// `memory` keeps `bytes` valid, and nothing else uses them until the flight has landed.
+    /// `memory` keeps `bytes` valid, and nothing else uses them until the message has completed.
     pub(crate) unsafe fn start<M>(
         &self,
         sends: bool,
         (peer, topic): (usize, Topic),
         bytes: NonNull<[u8]>,
         memory: M,
-    ) -> Result<Flight<M>> {
+    ) -> Result<InFlight<M>> {
         let (to, tag) = (self.ranks[peer], self.first_tag + topic as u32);
-        // SAFETY: the flight keeps `memory` until the request is done.
+        // SAFETY: the message keeps `memory` until the request is done.
         let request = unsafe {
             match (bytes.is_empty(), sends) {
                 (true, _) => None,
@@ -148,15 +148,15 @@ impl Channel {
                 (_, false) => Some(self.transport.receive(to, tag, bytes)?),
             }
         };
-        Ok(Flight { peer, request, memory: Some(memory) })
+        Ok(InFlight { peer, request, memory: Some(memory) })
     }
 
-    pub(crate) fn send(&self, peer: usize, topic: Topic, bytes: Arc<[u8]>) -> Result<Flight<Arc<[u8]>>> {
+    pub(crate) fn send(&self, peer: usize, topic: Topic, bytes: Arc<[u8]>) -> Result<InFlight<Arc<[u8]>>> {
         // SAFETY: shared bytes never change.
         unsafe { self.start(true, (peer, topic), NonNull::from(&*bytes), bytes) }
     }
 
-    pub(crate) fn receive(&self, peer: usize, topic: Topic, len: usize) -> Result<Flight<Vec<u8>>> {
+    pub(crate) fn receive(&self, peer: usize, topic: Topic, len: usize) -> Result<InFlight<Vec<u8>>> {
         let mut bytes = vec![0; len];
         // SAFETY: moving the vector leaves its elements where they are.
         unsafe { self.start(false, (peer, topic), NonNull::from(bytes.as_mut_slice()), bytes) }
@@ -170,7 +170,7 @@ impl Channel {
     /// Sends `mine` to each of `to`, and returns what comes from each peer of `from`, whose length is given.
     pub fn swap(
         &self,
-        patience: &Patience<'_>,
+        limit: &WaitLimit<'_>,
         mine: &[u8],
         to: &[usize],
         from: &[(usize, usize)],
@@ -180,45 +180,45 @@ impl Channel {
         let mut receives = receives.collect::<Result<Vec<_>>>()?;
         let sends = to.iter().map(|&peer| self.send(peer, Topic::Hosts, mine.clone()));
         let mut sends = sends.collect::<Result<Vec<_>>>()?;
-        let mut laggard = None;
-        let waited = patience.platform.wait_for(&"a rank on another machine", patience.timeout, || {
-            let interrupted = (patience.interrupt)();
-            laggard = first_under_way(self, &mut receives)?.or(first_under_way(self, &mut sends)?);
-            if laggard.is_none() { Ok(Some(())) } else { interrupted.map(|()| None) }
+        let mut late_peer = None;
+        let waited = limit.platform.wait_for(&"a rank on another machine", limit.timeout, || {
+            let interrupted = (limit.interrupt)();
+            late_peer = first_pending(self, &mut receives)?.or(first_pending(self, &mut sends)?);
+            if late_peer.is_none() { Ok(Some(())) } else { interrupted.map(|()| None) }
         });
-        waited.map_err(|error| match (error.kind(), error.rank(), laggard) {
-            (ErrorKind::Timeout, None, Some(peer)) => silent(peer, patience.timeout),
+        waited.map_err(|error| match (error.kind(), error.rank(), late_peer) {
+            (ErrorKind::Timeout, None, Some(peer)) => silent(peer, limit.timeout),
             _ => error,
         })?;
-        Ok(receives.iter_mut().filter_map(Flight::take).collect())
+        Ok(receives.iter_mut().filter_map(InFlight::take).collect())
     }
 
     /// A bootstrap's all-gather, through rank 0.
-    pub fn all_gather(&self, patience: &Patience<'_>, bytes: &[u8]) -> Result<Vec<u8>> {
+    pub fn all_gather(&self, limit: &WaitLimit<'_>, bytes: &[u8]) -> Result<Vec<u8>> {
         let (rank, size) = (self.transport.rank(), self.ranks.len());
         if rank != 0 {
-            return Ok(self.swap(patience, bytes, &[0], &[(0, bytes.len() * size)])?.concat());
+            return Ok(self.swap(limit, bytes, &[0], &[(0, bytes.len() * size)])?.concat());
         }
         let others: Vec<_> = (1..size).collect();
         let from: Vec<_> = others.iter().map(|&peer| (peer, bytes.len())).collect();
-        let all = [bytes, &self.swap(patience, &[], &[], &from)?.concat()].concat();
-        self.swap(patience, &all, &others, &[]).map(|_| all)
+        let all = [bytes, &self.swap(limit, &[], &[], &from)?.concat()].concat();
+        self.swap(limit, &all, &others, &[]).map(|_| all)
     }
 }
 
 /// How long a host waits for another machine.
-pub(crate) struct Patience<'a> {
+pub(crate) struct WaitLimit<'a> {
     pub platform: &'a Platform,
     pub timeout: Duration,
     pub interrupt: &'a (dyn Fn() -> Result<()> + Sync),
 }
 
-/// Polls every flight, and returns the peer of the first that has not landed.
-pub(crate) fn first_under_way<M>(channel: &Channel, flights: &mut [Flight<M>]) -> Result<Option<usize>> {
+/// Polls every message, and returns the peer of the first that has not completed.
+pub(crate) fn first_pending<M>(channel: &Channel, messages: &mut [InFlight<M>]) -> Result<Option<usize>> {
     let mut first = None;
-    for flight in flights {
-        if !flight.has_landed(channel)? {
-            first = first.or(Some(flight.peer));
+    for message in messages {
+        if !message.is_done(channel)? {
+            first = first.or(Some(message.peer));
         }
     }
     Ok(first)

@@ -1,7 +1,7 @@
-//! The backend's own engine, with the deadline that it lacks.
+//! NCCL or RCCL as the engine between machines, with the deadline that they lack.
 //!
-//! A stream says in a pinned word that it is inside an exchange. A guard thread marks the word, as the watchdog marks
-//! its signs, and aborts the network once the mark has stayed for the team's timeout or the team has failed.
+//! A stream sets a pinned word while it is inside an exchange. A guard thread marks the word, as the watchdog marks
+//! its wait records, and aborts the network once the mark has stayed for the team's timeout or the team has failed.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -16,9 +16,9 @@ use symgpu_hal::{AsView, Buffer, Device, Error, ErrorKind, Platform, Result, Str
 
 use crate::control::health::Health;
 use crate::multinode::Message;
-use crate::multinode::transport::Patience;
+use crate::multinode::transport::WaitLimit;
 
-const NAP: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 const OUTSIDE: u64 = 0;
 const INSIDE: u64 = 1;
@@ -33,17 +33,17 @@ struct Network {
     health: Arc<Health>,
     word: HostWords,
     /// An empty message travels as a byte, so that it still waits: one to send, and one to receive from each rank.
-    tokens: Buffer<u8>,
+    dummy_bytes: Buffer<u8>,
 }
 
 impl Vendor {
-    /// Starts to join. [`await_ready`](Self::await_ready) ends that.
+    /// Starts to create the library's communicator. [`await_ready`](Self::await_ready) waits for it.
     pub fn open(device: &Device, health: &Arc<Health>, id: &[u8], size: usize) -> Result<Self> {
         let platform = device.platform().clone();
-        let (word, tokens) = (HostWords::new(device, 1)?, device.alloc(size + 1)?);
+        let (word, dummy_bytes) = (HostWords::new(device, 1)?, device.alloc(size + 1)?);
         let raw = platform.backend().open_network(device.ordinal(), id, health.name(health.rank), size)?;
         let network =
-            Arc::new(Network { platform: platform.clone(), raw, health: health.clone(), word, tokens });
+            Arc::new(Network { platform: platform.clone(), raw, health: health.clone(), word, dummy_bytes });
         let (guarded, served) = (Arc::downgrade(&network), platform.clone());
         platform.host().spawn(Role::Service("network"), Box::new(move || guard(&served, &guarded)))?;
         Ok(Self(Held::new(&platform, network)))
@@ -70,11 +70,11 @@ impl Vendor {
         for message in sends.iter().chain(receives) {
             usage.touch(message.data);
         }
-        let raw = |messages: &[Message<'_>], token: fn(usize) -> usize| -> Vec<_> {
+        let raw = |messages: &[Message<'_>], dummy_offset: fn(usize) -> usize| -> Vec<_> {
             let raw = |&Message { peer, data }: &Message<'_>| match data.len() {
                 0 => RawMessage {
                     peer,
-                    address: network.tokens.view().address() + token(peer) as u64,
+                    address: network.dummy_bytes.view().address() + dummy_offset(peer) as u64,
                     bytes: 1,
                 },
                 bytes => RawMessage { peer, address: data.address(), bytes },
@@ -82,16 +82,16 @@ impl Vendor {
             messages.iter().map(raw).collect()
         };
         let (sends, receives) = (raw(sends, |_| 0), raw(receives, |peer| peer + 1));
-        let say = |state| [WordOp::Write(network.word.address(0), state)];
+        let set_word = |state| [WordOp::Write(network.word.address(0), state)];
         let queue = || {
             // SAFETY: `usage` keeps the network, its word and the messages, and the guard ends the wait.
             stream.enqueue(&usage, |backend, stream| unsafe {
-                backend.word_ops(stream, &say(INSIDE))?;
+                backend.word_ops(stream, &set_word(INSIDE))?;
                 backend.exchange(network.raw, stream, &sends, &receives)
             })?;
             self.await_ready()?;
             // SAFETY: as above. The engine's work is only now sure to be ahead of this, so the usage is noted again.
-            stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, &say(OUTSIDE)) })
+            stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, &set_word(OUTSIDE)) })
         };
         queue().inspect_err(|error| {
             // The engine may yet queue its work, unless it is stopped.
@@ -104,7 +104,7 @@ impl Vendor {
     /// As `Channel::swap`, through device memory and a stream that has no other work.
     pub fn swap(
         &self,
-        patience: &Patience<'_>,
+        limit: &WaitLimit<'_>,
         stream: &Stream,
         mine: &[u8],
         from: &[(usize, usize)],
@@ -119,10 +119,10 @@ impl Vendor {
             .collect();
         self.exchange(stream, [&sends, &receives], |usage| _ = usage.may_wait())?;
         let done = stream.record()?;
-        patience.platform.wait_for(&"the ranks on other machines", patience.timeout, || {
-            // Afterwards: an exchange that was aborted ends too.
+        limit.platform.wait_for(&"the ranks on other machines", limit.timeout, || {
+            // An aborted exchange ends too, so look for a failure after the event, not before.
             let reached = done.poll()?;
-            (patience.interrupt)().map(|()| reached.then_some(()))
+            (limit.interrupt)().map(|()| reached.then_some(()))
         })?;
         inboxes.iter().map(|inbox| stream.download(inbox)).collect()
     }
@@ -154,7 +154,7 @@ impl Network {
                     let cause = format!("rank {rank} timed out waiting for another machine on a stream");
                     Error::new(ErrorKind::Timeout, cause)
                 });
-                self.poll().err().or(stalled).map(|error| self.health.fail(error));
+                self.poll().err().or(stalled).map(|error| self.health.fail_in_background(error));
             }
             _ => {}
         }
@@ -171,9 +171,10 @@ fn guard(platform: &Platform, network: &Weak<Network>) {
             return network.abort();
         }
         drop(network);
-        platform
-            .host()
-            .wait(Wait::idle(&"the network engine", NAP).until(platform.now() + NAP), &mut || false);
+        platform.host().wait(
+            Wait::idle(&"the network engine", POLL_INTERVAL).until(platform.now() + POLL_INTERVAL),
+            &mut || false,
+        );
     }
 }
 

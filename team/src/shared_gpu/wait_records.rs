@@ -16,24 +16,28 @@ use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, Strea
 use symgpu_hal::raw::{Address, RawStream, WordOp};
 use symgpu_hal::{Device, Result, Stream};
 
-use crate::control::block::{FlagSet, Standing};
+use crate::control::block::{FlagSet, PeerState};
 use crate::control::health::Health;
-use crate::errors::{left, timed_out};
+use crate::errors::{all_left, left, timed_out};
 
 pub(crate) const CLEAR: u64 = 0;
 pub(crate) const SET: u64 = 1;
 
 /// How soon a wait is ended again, if somebody has changed its word before the stream looked.
 const RETRY: Duration = Duration::from_millis(2);
+/// How long a wait for a signal goes on once it has no peer, as the rank may signal itself. As in team.cuh.
+const OWN_SIGNAL_GRACE: Duration = Duration::from_secs(1);
 const RECORDS_PER_PAGE: usize = 256;
+/// The bit that the watchdog sets in a record that it has seen.
 const SEEN: u64 = 4;
 
 /// What a stream waits for.
 #[derive(Clone, Copy)]
 pub(crate) enum Awaited {
     Barrier,
-    /// This peer to take the previous slot.
+    /// This peer to take the previous post, so that the flag is free for the next.
     Credit(usize),
+    /// This peer to post.
     Post(usize),
     Signal {
         address: Address,
@@ -164,7 +168,7 @@ impl WaitRecords {
     }
 
     /// Whether [`act`](Self::act) has something to do before the time that it named.
-    pub fn has_news(&self) -> bool {
+    pub fn needs_action(&self) -> bool {
         let failed = self.health.has_failed();
         self.slots.iter().any(|slot| match slot.record.read() {
             0 => false,
@@ -176,10 +180,10 @@ impl WaitRecords {
 
     /// Fails the team for waits that cannot end, ends those of a failed team, and returns when to look again.
     pub fn act(&mut self, now: Duration) -> Option<Duration> {
-        (0..self.slots.len()).filter_map(|index| self.attend(index, now)).min()
+        (0..self.slots.len()).filter_map(|index| self.check_slot(index, now)).min()
     }
 
-    fn attend(&mut self, index: usize, now: Duration) -> Option<Duration> {
+    fn check_slot(&mut self, index: usize, now: Duration) -> Option<Duration> {
         let slot = &mut self.slots[index];
         let word = Some(slot.record.read()).filter(|&word| word != 0)?;
         if word & SEEN == 0 {
@@ -192,11 +196,18 @@ impl WaitRecords {
         let (awaited, rank) = (slot.record.awaited(word), self.health.rank);
         if !self.health.has_failed() {
             let deadline = slot.since.saturating_add(self.health.timeout());
+            let is_alone = self.waits_alone(awaited);
             match self.departed_peer(awaited) {
                 Some(peer) if slot.record.read() == word | SEEN => {
-                    self.health.fail(left(self.health.name(rank), self.health.name(peer)))
+                    self.health.fail_in_background(left(self.health.name(rank), self.health.name(peer)))
                 }
-                _ if now >= deadline => self.health.fail(timed_out(
+                _ if is_alone
+                    && slot.record.read() == word | SEEN
+                    && now >= slot.since + OWN_SIGNAL_GRACE =>
+                {
+                    self.health.fail_in_background(all_left(self.health.name(rank)))
+                }
+                _ if now >= deadline => self.health.fail_in_background(timed_out(
                     self.health.name(rank),
                     self.late_peer(awaited).map(|peer| self.health.name(peer)),
                 )),
@@ -206,7 +217,7 @@ impl WaitRecords {
         // Two ranks may want opposite values in one flag, so they try at different times.
         let retry = RETRY + RETRY / 64 * rank as u32;
         if !slot.ended || now >= slot.since + retry {
-            // What the stream did before its wait comes before the rescue.
+            // Tells the race checker that the stream's earlier work is ordered before the host's write.
             self.service.platform().inspect(|inspector| inspector.host_load(slot.record.address()));
             self.end(awaited);
             (self.slots[index].since, self.slots[index].ended) = (now, true);
@@ -250,10 +261,17 @@ impl WaitRecords {
         }
     }
 
+    /// Whether no other rank is left to send an awaited signal. A simulator reports that better, as a deadlock.
+    fn waits_alone(&self, awaited: Awaited) -> bool {
+        matches!(awaited, Awaited::Signal { .. })
+            && self.health.control.has_one_rank_left()
+            && !self.service.platform().host().takes_turns()
+    }
+
     /// A peer that is gone without having done its part.
     fn departed_peer(&self, awaited: Awaited) -> Option<usize> {
         let rank = self.health.rank;
-        let mut gone = self.peers().filter(|&peer| self.health.control.standing(peer) >= Standing::Gone);
+        let mut gone = self.peers().filter(|&peer| self.health.control.peer_state(peer) >= PeerState::Gone);
         gone.find(|&peer| match awaited {
             Awaited::Barrier => self.is_set(FlagSet::Barrier, rank, peer),
             Awaited::Credit(awaited) => awaited == peer && self.is_set(FlagSet::Pair, rank, peer),
@@ -262,7 +280,7 @@ impl WaitRecords {
         })
     }
 
-    /// The host cannot reach device memory, so this one rescue needs a stream.
+    /// The host cannot reach device memory, so ending a wait for a signal needs a stream.
     fn overwrite(&self, address: Address, value: u64) -> Result<()> {
         let mut holders = self.segments.iter().filter(|(range, _)| range.contains(&address));
         let Some(segment) = holders.find_map(|(_, segment)| segment.upgrade()) else { return Ok(()) };

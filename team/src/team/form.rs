@@ -37,10 +37,10 @@ const GRID_WORDS: usize = 32;
 const BARRIER_SLOTS: usize = 256;
 
 /// The teams that have come out of one call of `Team::threads`.
-pub(crate) type Family = Arc<Mutex<Relatives>>;
+pub(crate) type ThreadGroup = Arc<Mutex<GroupState>>;
 
 #[derive(Default)]
-pub(crate) struct Relatives {
+pub(crate) struct GroupState {
     pub ranks: Vec<Weak<Health>>,
     /// What fails them all, those still to come too.
     pub failure: Option<Error>,
@@ -50,7 +50,7 @@ pub(crate) struct Relatives {
 #[derive(Clone)]
 pub(crate) struct Parent {
     pub thread: ThreadId,
-    pub family: Option<Family>,
+    pub group: Option<ThreadGroup>,
     pub queue: Option<Arc<Reservation>>,
     /// The team that the others came from, and each rank's number in it.
     pub origin: Option<(TeamId, Vec<usize>)>,
@@ -61,7 +61,7 @@ pub(crate) struct Parent {
 impl Parent {
     /// For a team that the calling thread joins.
     pub fn new() -> Self {
-        Self { thread: std::thread::current().id(), family: None, queue: None, origin: None, names: None }
+        Self { thread: std::thread::current().id(), group: None, queue: None, origin: None, names: None }
     }
 }
 
@@ -98,11 +98,11 @@ impl TeamBuilder<'_> {
         let everyone = Vec::from_iter(0..self.size);
         let names = parent.names.take().unwrap_or_else(|| everyone.clone());
         let health = Health::new(control, self.rank, names, options.timeout);
-        if let Some(family) = &parent.family {
-            let mut family = family.lock();
-            family.ranks.retain(|rank| rank.strong_count() > 0);
-            family.ranks.push(Arc::downgrade(&health));
-            family.failure.clone().map(|failure| health.fail(failure));
+        if let Some(group) = &parent.group {
+            let mut group = group.lock();
+            group.ranks.retain(|rank| rank.strong_count() > 0);
+            group.ranks.push(Arc::downgrade(&health));
+            group.failure.clone().map(|failure| health.fail(failure));
         }
         let hosts = HostCollectives::new(health.clone(), Arc::new(roster), Arc::new(mesh));
         let granularity = all.iter().map(|rank| rank.granularity).fold(PAGE, least_common_multiple);
@@ -115,7 +115,7 @@ impl TeamBuilder<'_> {
                 heap: Heap { factory, allocator: Arc::default(), membership, inspected },
                 error_state: health,
                 barriers: Serial::new(),
-                regroupings: Default::default(),
+                survivor_calls: Default::default(),
                 options: options.clone(),
                 parent,
                 may_spin,
@@ -159,15 +159,15 @@ impl TeamBuilder<'_> {
         if roster.is_one_process() {
             let control =
                 reachable.and_then(|()| once_in_this_process(&|| Control::in_process(device, size)));
-            return Ok((self.agree(control)?, Mesh::dial(roster)?));
+            return Ok((self.agree(control)?, Mesh::connect(roster)?));
         }
 
         let listener = self.agree(reachable.and_then(|()| {
             Listener::bind(roster.members[self.rank].nonce)?
                 .ok_or_else(|| Error::new(ErrorKind::System, "the name of this rank's socket is taken"))
         }))?;
-        let mut mesh = self.agree(Mesh::dial(roster))?;
-        let created = mesh.answer(roster, &listener).and_then(|()| {
+        let mut mesh = self.agree(Mesh::connect(roster))?;
+        let created = mesh.accept(roster, &listener).and_then(|()| {
             let file = (self.rank == 0).then(|| Control::create_file(size)).transpose()?;
             let Some(file) = file else { return Ok(None) };
             mesh.broadcast(file.as_fd())?;

@@ -12,16 +12,16 @@ use crate::errors::{blame, require_equal};
 use crate::id::TeamId;
 use crate::member::Member;
 use crate::multinode::proxy::NetworkProxy;
-use crate::multinode::transport::{Channel, Patience, Transport};
+use crate::multinode::transport::{Channel, Transport, WaitLimit};
 use crate::multinode::vendor::Vendor;
-use crate::multinode::{Hosts, MultiNode, machines_of, seat_of};
-use crate::options::{Engine, MAX_RANKS, TeamOptions, require_seat};
+use crate::multinode::{Hosts, MultiNode, machines_of, position_of};
+use crate::options::{Engine, MAX_RANKS, TeamOptions, require_rank_in};
 use crate::team::form::{Parent, TeamBuilder};
 use crate::team::handle::Team;
 
 /// What a rank says in a round of [`MultiNodeBuilder::link`].
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Word {
+pub(crate) enum LinkMessage {
     Offer {
         member: Member,
         checked: bool,
@@ -38,8 +38,8 @@ pub(crate) const ROUNDS: usize = 2;
 
 /// The ranks of a spanning team to be, each with its team on its machine.
 pub(crate) struct MultiNodeBuilder<'a> {
-    /// Gives an error to all, or every rank's word.
-    pub gather: &'a mut dyn FnMut(Result<Word>) -> Result<Vec<Word>>,
+    /// Gives an error to all, or every rank's message.
+    pub gather: &'a mut dyn FnMut(Result<LinkMessage>) -> Result<Vec<LinkMessage>>,
     /// A channel, and these ranks' numbers in it.
     pub channel: Option<(&'a Channel, &'a [usize])>,
     pub origin: (TeamId, Vec<usize>),
@@ -52,8 +52,8 @@ impl MultiNodeBuilder<'_> {
         let node = node?;
         let (mut members, mut engines, mut vendors) = (Vec::new(), Vec::new(), Vec::new());
         let (mut any_checked, mut first_tag) = (false, 0);
-        for word in offers {
-            let Word::Offer { member, checked, engine, free_tag, vendor } = word else { continue };
+        for message in offers {
+            let LinkMessage::Offer { member, checked, engine, free_tag, vendor } = message else { continue };
             (any_checked, first_tag) = (any_checked || checked, first_tag.max(free_tag));
             members.push(member);
             engines.push(format!("{engine:?}"));
@@ -90,12 +90,12 @@ impl MultiNodeBuilder<'_> {
         let vote = streams.as_ref().map(|_| ()).map_err(Error::clone);
         let outcome = hosts.as_ref().map_err(Error::clone).and(match vote {
             Err(error) if !may_fall_back => Err(error),
-            vote => Ok(Word::Opened(vote)),
+            vote => Ok(LinkMessage::Opened(vote)),
         });
         let votes = (self.gather)(outcome)?;
-        let objection = votes
-            .into_iter()
-            .find_map(|word| if let Word::Opened(Err(error)) = word { Some(error) } else { None });
+        let objection = votes.into_iter().find_map(|message| {
+            if let LinkMessage::Opened(Err(error)) = message { Some(error) } else { None }
+        });
         if let Some(error) = &objection {
             tracing::warn!(%error, "the vendor's network engine could not be used, so the transport is");
         }
@@ -118,7 +118,7 @@ impl MultiNodeBuilder<'_> {
     }
 }
 
-fn offer(node: &Team, builder: &MultiNodeBuilder<'_>) -> Word {
+fn offer(node: &Team, builder: &MultiNodeBuilder<'_>) -> LinkMessage {
     let (backend, engine) = (node.platform().backend(), node.0.options.engine);
     let vendor = || {
         let name = backend.network_engine()?;
@@ -129,7 +129,7 @@ fn offer(node: &Team, builder: &MultiNodeBuilder<'_>) -> Word {
             if node.health().name(node.rank()) != 0 { 0 } else { 1 + usize::from(builder.channel.is_none()) };
         Ok((name, (0..needed).map(|_| backend.network_id()).collect::<Result<_>>()?))
     };
-    Word::Offer {
+    LinkMessage::Offer {
         member: node.members()[node.rank()].clone(),
         checked: node.is_checked(),
         engine,
@@ -166,10 +166,10 @@ impl TeamOptions {
                 Ok(transport.is_ready()?.then_some(()))
             })?;
             let (rank, size, channel) = (transport.rank(), transport.size(), Channel::new(transport));
-            require_seat(rank, size, usize::MAX)?;
-            let patience = Patience { platform, timeout: self.timeout, interrupt: &|| Ok(()) };
+            require_rank_in(rank, size, usize::MAX)?;
+            let limit = WaitLimit { platform, timeout: self.timeout, interrupt: &|| Ok(()) };
             let builder =
-                TeamBuilder { rank, size, all_gather: &mut |bytes| channel.all_gather(&patience, bytes) };
+                TeamBuilder { rank, size, all_gather: &mut |bytes| channel.all_gather(&limit, bytes) };
             builder.form_anywhere(platform, self, Parent::new(), Some(&channel))
         })
     }
@@ -192,13 +192,13 @@ impl TeamBuilder<'_> {
             "choose the same one in every process",
         )?;
         let machines = machines_of(places.iter().map(|place| &place.0));
-        machines.iter().try_for_each(|ranks| require_seat(0, ranks.len(), MAX_RANKS))?;
+        machines.iter().try_for_each(|ranks| require_rank_in(0, ranks.len(), MAX_RANKS))?;
         if machines.len() == 1 {
             let device = options.place(platform, self.rank);
             return self.form(device, options, parent);
         }
 
-        let (machine, rank) = seat_of(&machines, self.rank);
+        let (machine, rank) = position_of(&machines, self.rank);
         let (names, root, everyone) = (machines[machine].clone(), places[0].2, Vec::from_iter(0..self.size));
         let (id, size, timeout) = (places[names[0]].2, names.len(), options.timeout);
         let parent = Parent { origin: Some((root, names.clone())), names: Some(names), ..parent };
@@ -209,7 +209,11 @@ impl TeamBuilder<'_> {
             },
         );
         let channel = channel.map(|channel| (channel, &everyone[..]));
-        MultiNodeBuilder { gather: &mut |word| self.gather(word), channel, origin: (root, everyone.clone()) }
-            .link(node)
+        MultiNodeBuilder {
+            gather: &mut |message| self.gather(message),
+            channel,
+            origin: (root, everyone.clone()),
+        }
+        .link(node)
     }
 }

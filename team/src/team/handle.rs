@@ -50,7 +50,7 @@ pub(crate) struct Rank {
     pub error_state: Arc<dyn ErrorState>,
     pub barriers: Serial,
     /// How often this rank has asked for the survivors.
-    pub regroupings: AtomicUsize,
+    pub survivor_calls: AtomicUsize,
     pub options: TeamOptions,
     pub parent: Parent,
     pub may_spin: bool,
@@ -63,7 +63,7 @@ impl Drop for Rank {
         let health = &self.hosts.health;
         let host = health.control.platform.host();
         // Under a simulator `Team::threads` aborts a little later, so that peers can run the race behind the panic.
-        let aborts_later = || self.parent.family.is_some() && host.takes_turns();
+        let aborts_later = || self.parent.group.is_some() && host.takes_turns();
         if host.is_killed() {
             health.fail(died(health.name(health.rank), std::process::id()));
         } else if std::thread::panicking() && !aborts_later() {
@@ -105,12 +105,12 @@ impl Team {
         self.1.as_ref().map_or(&self.0.hosts.roster.members, |multi_node| &multi_node.members)
     }
 
-    /// How many of the team's ranks use this rank's card, this one included.
+    /// How many of the team's ranks use this rank's GPU, this one included.
     pub fn ranks_on_card(&self) -> usize {
         self.0.hosts.roster.ranks_on_gpu_of(self.health().rank)
     }
 
-    /// The most ranks that share any one card of this machine.
+    /// The most ranks that share any one GPU of this machine.
     pub fn most_ranks_on_a_card(&self) -> usize {
         self.0.everyone.iter().map(|&rank| self.0.hosts.roster.ranks_on_gpu_of(rank)).max().unwrap_or(1)
     }
@@ -122,7 +122,7 @@ impl Team {
 
     /// Whether kernels should wait for peers by spinning. It is the same on all ranks of a machine.
     ///
-    /// They should not where processes take turns on a card. The library then waits through stream operations.
+    /// They should not where processes take turns on a GPU. The library then waits through stream operations.
     #[inline]
     pub fn may_spin(&self) -> bool {
         self.0.may_spin
@@ -133,7 +133,7 @@ impl Team {
         self.health().timeout()
     }
 
-    /// Sets the timeout of this rank's later waits. Kernels that are queued or captured keep theirs.
+    /// Sets the timeout of this rank's waits, also of those that are queued or captured in a graph.
     pub fn set_timeout(&self, timeout: Duration) {
         self.health().set_timeout(timeout);
     }

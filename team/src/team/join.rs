@@ -7,7 +7,7 @@ use crate::bootstrap::environment::Job;
 use crate::bootstrap::gather::AllGather;
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::id::TeamId;
-use crate::options::{MAX_RANKS, TeamOptions, require_seat};
+use crate::options::{MAX_RANKS, TeamOptions, require_rank_in};
 use crate::team::form::{Parent, TeamBuilder};
 use crate::team::handle::Team;
 
@@ -42,7 +42,7 @@ impl TeamOptions {
     #[track_caller]
     pub fn join(&self, platform: &Platform, id: &TeamId, rank: usize, size: usize) -> Result<Team> {
         platform.call(JOIN, || {
-            require_seat(rank, size, MAX_RANKS)?;
+            require_rank_in(rank, size, MAX_RANKS)?;
             let rendezvous =
                 Rendezvous { platform, id: *id, rank, size, timeout: self.timeout, interrupt: &|| Ok(()) };
             let mut hub = rendezvous.meet()?;
@@ -72,7 +72,7 @@ impl TeamOptions {
         all_gather: &'a mut AllGather<'a>,
         parent: Parent,
     ) -> Result<Team> {
-        // A bad seat shows in the all-gather, where the other ranks are waiting.
+        // A bad rank or size shows in the all-gather, where the other ranks are waiting.
         TeamBuilder { rank, size, all_gather }.form_anywhere(platform, self, parent, None)
     }
 }

@@ -10,11 +10,11 @@ use symgpu_hal::{Error, ErrorKind, Result};
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::bootstrap::threads::ThreadGather;
 use crate::control::agreement::Call;
-use crate::control::block::Standing;
+use crate::control::block::PeerState;
 use crate::errors::{left, require_equal};
 use crate::id::TeamId;
 use crate::team::form::{Parent, TeamBuilder};
-use crate::team::form_multinode::{MultiNodeBuilder, ROUNDS, Word};
+use crate::team::form_multinode::{LinkMessage, MultiNodeBuilder, ROUNDS};
 use crate::team::handle::Team;
 
 /// One rank's two teams in a grid. See [`Team::grid`].
@@ -102,27 +102,27 @@ impl Team {
         self.platform().call("Team::survivors", || {
             self.require_one_machine()?;
             let control = &self.health().control;
-            let attempt = self.0.regroupings.fetch_add(1, Ordering::Relaxed);
-            let Some([volunteers, closed]) = control.roll_call(attempt) else {
+            let attempt = self.0.survivor_calls.fetch_add(1, Ordering::Relaxed);
+            let Some([callers, closed]) = control.survivor_masks(attempt) else {
                 let cause =
                     "this team has been asked for its survivors too often; go on with the team that it gave";
                 return Err(Error::new(ErrorKind::LimitExceeded, cause));
             };
-            volunteers.fetch_or(1 << self.rank(), Ordering::AcqRel);
-            let is_present = |rank| control.standing(rank) == Standing::Present;
+            callers.fetch_or(1 << self.rank(), Ordering::AcqRel);
+            let is_present = |rank| control.peer_state(rank) == PeerState::Present;
             // Going on without the ranks that do not come is no failure.
             let wait = Wait::idle(&"the other survivors", Duration::from_millis(1));
             self.platform().host().wait(
                 wait.until(self.platform().now().saturating_add(self.timeout())),
                 &mut || {
-                    let volunteers = volunteers.load(Ordering::Acquire);
+                    let callers = callers.load(Ordering::Acquire);
                     closed.load(Ordering::Acquire) != 0
-                        || (0..self.size()).all(|rank| volunteers >> rank & 1 == 1 || !is_present(rank))
+                        || (0..self.size()).all(|rank| callers >> rank & 1 == 1 || !is_present(rank))
                 },
             );
             let living =
                 (0..self.size()).filter(|&rank| is_present(rank)).fold(0, |mask, rank| mask | 1 << rank);
-            let list = volunteers.load(Ordering::Acquire) & living;
+            let list = callers.load(Ordering::Acquire) & living;
             let list =
                 closed.compare_exchange(0, list, Ordering::AcqRel, Ordering::Acquire).err().unwrap_or(list);
             let ranks: Vec<_> = (0..self.size()).filter(|rank| list >> rank & 1 == 1).collect();
@@ -137,12 +137,14 @@ impl Team {
     }
 
     fn split_by(&self, call: &Call<'_>, color: usize, key: usize) -> Result<Team> {
-        let seats = call.gather(Ok((color, key)))?;
-        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| seats[rank].0 == color).collect();
-        ranks.sort_by_key(|&rank| seats[rank].1);
-        let straddles = |color| self.straddles((0..self.size()).filter(|&rank| seats[rank].0 == color));
-        let any_straddles = self.spans_machines() && seats.iter().any(|seat| straddles(seat.0));
-        let part = self.form_part(call, color, Some(&ranks), any_straddles)?;
+        let choices = call.gather(Ok((color, key)))?;
+        let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| choices[rank].0 == color).collect();
+        ranks.sort_by_key(|&rank| choices[rank].1);
+        let crosses_machines =
+            |color| self.crosses_machines((0..self.size()).filter(|&rank| choices[rank].0 == color));
+        let any_crosses_machines =
+            self.spans_machines() && choices.iter().any(|choice| crosses_machines(choice.0));
+        let part = self.form_part(call, color, Some(&ranks), any_crosses_machines)?;
         part.ok_or_else(|| Error::invalid("the rank is not in its own part"))
     }
 
@@ -150,10 +152,10 @@ impl Team {
         let keys = call.gather(Ok(key))?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| keys[rank].is_some()).collect();
         ranks.sort_by_key(|&rank| keys[rank]);
-        self.form_part(call, 0, key.map(|_| &ranks[..]), self.straddles(ranks.iter().copied()))
+        self.form_part(call, 0, key.map(|_| &ranks[..]), self.crosses_machines(ranks.iter().copied()))
     }
 
-    fn straddles(&self, mut ranks: impl Iterator<Item = usize>) -> bool {
+    fn crosses_machines(&self, mut ranks: impl Iterator<Item = usize>) -> bool {
         let machine = |rank: usize| &self.members()[rank].machine;
         ranks.next().is_some_and(|first| ranks.any(|rank| machine(rank) != machine(first)))
     }
@@ -164,9 +166,9 @@ impl Team {
         call: &Call<'_>,
         color: usize,
         ranks: Option<&[usize]>,
-        any_straddles: bool,
+        any_crosses_machines: bool,
     ) -> Result<Option<Team>> {
-        let straddling = ranks.filter(|ranks| self.straddles(ranks.iter().copied()));
+        let crossing = ranks.filter(|ranks| self.crosses_machines(ranks.iter().copied()));
         let node = ranks.map(|ranks| {
             let (names, here): (Vec<_>, Vec<_>) = ranks
                 .iter()
@@ -174,14 +176,14 @@ impl Team {
                 .filter_map(|(name, &rank)| Some((name, self.node_rank(rank).ok()?)))
                 .unzip();
             let name = format!("{} {color}", call.rounds());
-            self.node().form_child(&name, &here, straddling.map(|_| names), &|| self.check())
+            self.node().form_child(&name, &here, crossing.map(|_| names), &|| self.check())
         });
         let node = call.agree(node.transpose())?;
-        match (straddling, node) {
+        match (crossing, node) {
             (Some(ranks), Some(node)) => {
-                let gather = &mut |word: Result<Word>| {
-                    let mut words = call.gather(word.map(Some))?;
-                    Ok(ranks.iter().filter_map(|&rank| words[rank].take()).collect())
+                let gather = &mut |message: Result<LinkMessage>| {
+                    let mut messages = call.gather(message.map(Some))?;
+                    Ok(ranks.iter().filter_map(|&rank| messages[rank].take()).collect())
                 };
                 let (root, originals) = self.origin();
                 let origin = (root, ranks.iter().map(|&rank| originals[rank]).collect());
@@ -193,8 +195,8 @@ impl Team {
                 MultiNodeBuilder { gather, channel, origin }.link(Ok(node)).map(Some)
             }
             (_, node) => {
-                (0..if any_straddles { ROUNDS } else { 0 })
-                    .try_for_each(|_| call.gather(Ok(None::<Word>)).map(drop))?;
+                (0..if any_crosses_machines { ROUNDS } else { 0 })
+                    .try_for_each(|_| call.gather(Ok(None::<LinkMessage>)).map(drop))?;
                 Ok(node)
             }
         }
@@ -216,8 +218,8 @@ impl Team {
         let parent = Parent { origin, names, ..self.0.parent.clone() };
         let (device, options) = (Ok(self.device().clone()), self.0.options.clone().timeout(timeout));
         if ranks.iter().all(|&rank| roster.shares_process(rank)) {
-            let mut table = ThreadGather::new(platform, id, rank, size, timeout, interrupt);
-            TeamBuilder { rank, size, all_gather: &mut |bytes| table.all_gather(bytes) }
+            let mut gather = ThreadGather::new(platform, id, rank, size, timeout, interrupt);
+            TeamBuilder { rank, size, all_gather: &mut |bytes| gather.all_gather(bytes) }
                 .form(device, &options, parent)
         } else {
             let mut hub = Rendezvous { platform, id, rank, size, timeout, interrupt }.meet()?;

@@ -14,8 +14,8 @@ use symgpu_hal::{Error, ErrorKind, Platform, Result};
 use crate::bootstrap::threads::ThreadGather;
 use crate::errors::aborted;
 use crate::id::TeamId;
-use crate::options::{MAX_RANKS, TeamOptions, require_seat};
-use crate::team::form::{Family, Parent, TeamBuilder};
+use crate::options::{MAX_RANKS, TeamOptions, require_rank_in};
+use crate::team::form::{Parent, TeamBuilder, ThreadGroup};
 use crate::team::handle::Team;
 
 enum Failure {
@@ -34,7 +34,7 @@ impl Failure {
 struct Scope<R> {
     results: Mutex<Vec<Option<R>>>,
     failure: Mutex<Option<Failure>>,
-    family: Family,
+    group: ThreadGroup,
 }
 
 impl<R> Scope<R> {
@@ -47,9 +47,9 @@ impl<R> Scope<R> {
         if first.as_ref().is_none_or(|first| first.is_echo() && !failure.is_echo()) {
             *first = Some(failure);
         }
-        let mut family = self.family.lock();
-        let abort = family.failure.get_or_insert(abort).clone();
-        for health in family.ranks.iter().filter_map(Weak::upgrade) {
+        let mut group = self.group.lock();
+        let abort = group.failure.get_or_insert(abort).clone();
+        for health in group.ranks.iter().filter_map(Weak::upgrade) {
             health.fail(abort.clone());
         }
     }
@@ -116,19 +116,19 @@ impl TeamOptions {
         body: impl Fn(Team) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
         const NAME: &str = "Team::threads";
-        let id = require_seat(0, size, MAX_RANKS)
+        let id = require_rank_in(0, size, MAX_RANKS)
             .and_then(|()| TeamId::new())
             .map_err(|error| error.during(NAME))?;
         let results = Mutex::new((0..size).map(|_| None).collect());
-        let scope = Scope { results, failure: Mutex::new(None), family: Family::default() };
+        let scope = Scope { results, failure: Mutex::new(None), group: ThreadGroup::default() };
         let (start, end) =
             (std::ptr::from_ref(&scope.results).addr(), std::ptr::from_ref(&scope.failure).addr());
 
         let join = |rank| {
-            let interrupt = || scope.family.lock().failure.clone().map_or(Ok(()), Err);
-            let mut table = ThreadGather::new(platform, id, rank, size, self.timeout, &interrupt);
-            let parent = Parent { family: Some(scope.family.clone()), ..Parent::new() };
-            let builder = TeamBuilder { rank, size, all_gather: &mut |bytes| table.all_gather(bytes) };
+            let interrupt = || scope.group.lock().failure.clone().map_or(Ok(()), Err);
+            let mut gather = ThreadGather::new(platform, id, rank, size, self.timeout, &interrupt);
+            let parent = Parent { group: Some(scope.group.clone()), ..Parent::new() };
+            let builder = TeamBuilder { rank, size, all_gather: &mut |bytes| gather.all_gather(bytes) };
             builder.form(self.place(platform, rank), self, parent)
         };
         let run = |rank: usize| {
