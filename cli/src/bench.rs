@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use serde::Serialize;
-use symgpu::{Algorithm, Backend, DataType, Job, Platform, Reduce, Team, TeamOptions};
+use symgpu::{Algorithm, Backend, Collective, DataType, Job, Platform, Reduce, Team, TeamOptions};
 use symgpu_benches::{Op, Row, Series, Size, Sweep, plot};
 
 use crate::failure::{Failure, Outcome, OutputFile};
+use crate::peer::{Peer, PeerReport, side_by_side};
 use crate::target::Target;
 
 #[derive(clap::Args)]
@@ -51,6 +52,9 @@ pub struct Args {
     /// Give a collective ordinary buffers instead of symmetric ones
     #[arg(long)]
     ordinary: bool,
+    /// Also time this library, which has NCCL's API. Several add up
+    #[arg(long = "peer", value_name = "[NAME=]PATH")]
+    peers: Vec<Peer>,
     /// Write the rows as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -68,13 +72,21 @@ struct Report {
     /// How the ranks were placed, in words.
     placement: String,
     rows: Vec<Row>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    peers: Vec<PeerReport>,
 }
 
 pub fn run(args: &Args) -> Outcome {
     if args.graph && !args.op.can_be_captured() {
         return Err(Failure::Usage(format!("{} cannot be captured; leave out --graph", args.op)));
     }
+    if !args.peers.is_empty() && !matches!(args.op, Op::Collective(kind) if kind != Collective::Barrier) {
+        return Err(Failure::Usage(format!("NCCL's API has no {}; leave out --peer", args.op)));
+    }
     let (backend, platform) = args.target.open()?;
+    if !args.peers.is_empty() && backend == Backend::Mock {
+        return Err(Failure::Usage("a peer library needs a GPU; on the mock, leave out --peer".into()));
+    }
     let sweep = args.sweep(backend)?;
     let job = if args.target.processes { Job::from_env()? } else { None };
     let reserve = |path: &Option<PathBuf>| {
@@ -91,24 +103,26 @@ pub fn run(args: &Args) -> Outcome {
         options = options.devices(args.target.devices.iter().copied());
     }
     let report = match job {
-        Some(_) => measure(&sweep, &options.from_env(&platform)?)?,
+        Some(_) => compare(&sweep, &args.peers, &options.from_env(&platform)?)?,
         None if args.target.processes => return relaunch(ranks, backend),
-        None => options.threads(&platform, ranks, |team| measure(&sweep, &team))?.swap_remove(0),
+        None => options.threads(&platform, ranks, |team| compare(&sweep, &args.peers, &team))?.swap_remove(0),
     };
 
     json.iter().try_for_each(|file| file.write_json(&report))?;
+    let peers = report.peers.iter().map(|peer| (peer.name.as_str(), &peer.rows));
+    let libraries: Vec<_> = [("symgpu", &report.rows)].into_iter().chain(peers).collect();
     if let Some(file) = svg {
-        let line = Series::new(
-            format!("{}, {}", args.op, args.datatype),
-            report.rows.iter().map(|row| (row.bytes, row.time_us)),
-        );
-        let lines = [&[line], &args.beside[..]].concat();
-        file.write(&plot(&format!("{}: {}", report.device, report.placement), &lines))?;
+        let points = |rows: &[Row]| Vec::from_iter(rows.iter().map(|row| (row.bytes, row.time_us)));
+        let lines = libraries.iter().map(|(name, rows)| Series::new(*name, points(rows)));
+        let title = format!("{} of {}. {}: {}", args.op, args.datatype, report.device, report.placement);
+        file.write(&plot(&title, &Vec::from_iter(lines.chain(args.beside.iter().cloned()))))?;
     }
-    match report.rows.iter().map(|row| row.wrong).sum() {
-        0 => Ok(ExitCode::SUCCESS),
-        wrong => Err(Failure::Run(format!("{wrong} elements were wrong"))),
+    for (name, rows) in libraries {
+        if let wrong @ 1.. = rows.iter().map(|row| row.wrong).sum::<u64>() {
+            return Err(Failure::Run(format!("{wrong} elements were wrong from {name}")));
+        }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// One for each device, and at least two.
@@ -152,24 +166,41 @@ impl Args {
     }
 }
 
-/// Runs the sweep, and on rank 0 prints each row as it comes.
-fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
-    let mut report =
-        Report { device: team.device().info().name.clone(), placement: placement(team), rows: Vec::new() };
-    // A closed output must not stop one rank alone.
-    let print = |line: String| drop((team.rank() == 0).then(|| writeln!(io::stdout(), "{line}")));
+/// Prints on rank 0. A closed output must not stop that rank alone, so errors are ignored.
+fn print(team: &Team, line: &str) {
+    drop((team.rank() == 0).then(|| writeln!(io::stdout(), "{line}")));
+}
+
+/// Runs the sweep with symgpu, and then with each peer.
+fn compare(sweep: &Sweep, peers: &[Peer], team: &Team) -> symgpu::Result<Report> {
+    let (device, rows) = (team.device().info().name.clone(), measure("symgpu", sweep, team)?);
+    let mut report = Report { device, placement: placement(team), rows, peers: Vec::new() };
+    for Peer { name, path } in peers {
+        let mut sweep = sweep.clone();
+        sweep.peer = Some(path.clone());
+        report.peers.push(PeerReport { name: name.clone(), rows: measure(name, &sweep, team)? });
+    }
+    if !peers.is_empty() {
+        side_by_side(&report.rows, &report.peers).iter().for_each(|line| print(team, line));
+    }
+    Ok(report)
+}
+
+/// Runs the sweep, and prints each row as it comes.
+fn measure(library: &str, sweep: &Sweep, team: &Team) -> symgpu::Result<Vec<Row>> {
+    let (mut rows, print) = (Vec::new(), |line: String| print(team, &line));
     let manner = match (sweep.graph, sweep.one_thread) {
         (true, true) => "in graphs that one thread replays",
         (true, false) => "in a graph",
         (false, _) => "eager",
     };
-    print(format!("# {}, {manner}. {}: {}", sweep.op, report.device, report.placement));
+    print(format!("# {library} {}, {manner}. {}: {}", sweep.op, team.device().info().name, placement(team)));
     print(format!(
-        "#{:>11} {:>12} {:>5} {:>7} {:>11} {:>10} {:>8} {:>8} {:>8} {:>7}",
+        "#{:>11} {:>12} {:>5} {:>7} {:>16} {:>10} {:>8} {:>8} {:>8} {:>7}",
         "size", "count", "type", "redop", "algorithm", "time", "algbw", "busbw", "membw", "#wrong"
     ));
     print(format!(
-        "#{:>11} {:>12} {:>36} {:>8} {:>8} {:>8}",
+        "#{:>11} {:>12} {:>41} {:>8} {:>8} {:>8}",
         "(B)", "(elements)", "(us)", "(GB/s)", "(GB/s)", "(GB/s)"
     ));
     sweep.run(team, |row| {
@@ -179,14 +210,14 @@ fn measure(sweep: &Sweep, team: &Team) -> symgpu::Result<Report> {
         let count = bytes / sweep.data_type.size() as u64;
         let reduce = if sweep.op.reduces() { sweep.reduce.to_string() } else { "none".into() };
         print(format!(
-            "{bytes:>12} {count:>12} {dtype:>5} {reduce:>7} {algorithm:>11} {time_us:>10.2} {rate:>8.2} {bus:>8.2} \
+            "{bytes:>12} {count:>12} {dtype:>5} {reduce:>7} {algorithm:>16} {time_us:>10.2} {rate:>8.2} {bus:>8.2} \
              {memory:>8.1} {wrong:>7}"
         ));
         row.link_bytes.iter().for_each(|link| print(format!("# busiest link: {link} bytes")));
         row.idle_cpu.iter().for_each(|share| print(format!("# idle: {:.2}% of a core for each proxy thread", share * 100.0)));
-        report.rows.push(row);
+        rows.push(row);
     })?;
-    Ok(report)
+    Ok(rows)
 }
 
 fn placement(team: &Team) -> String {

@@ -5,6 +5,7 @@ mod beside;
 mod check;
 mod failure;
 mod info;
+mod peer;
 mod ptx;
 mod queues;
 mod run;

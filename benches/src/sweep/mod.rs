@@ -6,13 +6,17 @@ mod dma;
 mod hand_over;
 mod one_sided;
 mod op;
+mod peer;
 mod timer;
 mod traffic;
+
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use symgpu::{Algorithm, Communicator, CommunicatorOptions, DataType, Reduce, Result, Team};
 
 pub use self::op::Op;
+use self::peer::Peer;
 use self::timer::Timer;
 
 /// What to measure. Start from [`Sweep::new`] and set the fields. All ranks use the same.
@@ -39,6 +43,8 @@ pub struct Sweep {
     pub algorithm: Algorithm,
     /// Whether a collective gets ordinary buffers instead of symmetric ones.
     pub ordinary: bool,
+    /// A library with NCCL's API, whose collective is timed in place of symgpu's. It needs a GPU.
+    pub peer: Option<PathBuf>,
 }
 
 /// The result for one size.
@@ -95,6 +101,7 @@ impl Sweep {
             one_thread: false,
             algorithm: Algorithm::Auto,
             ordinary: false,
+            peer: None,
         }
     }
 
@@ -102,7 +109,7 @@ impl Sweep {
     pub fn run(&self, team: &Team, mut on_row: impl FnMut(Row)) -> Result<()> {
         let stream = team.device().stream()?;
         let communicator = match self.op {
-            Op::Collective(_) => {
+            Op::Collective(_) if self.peer.is_none() => {
                 Some(Communicator::with_options(team, CommunicatorOptions::new().algorithm(self.algorithm))?)
             }
             _ => None,
@@ -110,9 +117,13 @@ impl Sweep {
         let unit = (self.data_type.size() * self.op.pieces(team.size())) as u64;
         let mut sizes: Vec<u64> = self.sizes.iter().map(|bytes| bytes / unit * unit).collect();
         sizes.dedup();
+        let largest = sizes.iter().max().map_or(0, |&bytes| bytes as usize);
+        let peer =
+            self.peer.as_ref().map(|path| Peer::open(team, path, largest, self.ordinary)).transpose()?;
         for bytes in if self.op.has_size() { sizes } else { vec![0] } {
             let (timer, size) = (Timer::new(self, team, &stream, bytes), bytes as usize);
             let found = match (self.op, &communicator) {
+                (Op::Collective(kind), _) if let Some(peer) = &peer => peer.measure(&timer, kind, size),
                 (Op::Collective(kind), Some(communicator)) => {
                     collective::measure(&timer, communicator, kind, size)
                 }
@@ -135,6 +146,7 @@ impl Sweep {
                 idle_cpu: found.idle_cpu,
             });
         }
-        Ok(())
+        stream.synchronize()?;
+        peer.map_or(Ok(()), |peer| peer.close(team))
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Timer<'a> {
     pub iterations: u32,
     rounds: usize,
     warmups: u32,
-    /// How long not to look whether a round is done: most of the time of the fastest so far.
+    /// How long to wait before polling for the end of a round: most of the time of the fastest round so far.
     quiet: Cell<Duration>,
     /// On the mock, the load on the busiest link for one call of the latest timed rounds.
     pub link_bytes: Cell<Option<u64>>,
@@ -58,9 +58,13 @@ impl<'a> Timer<'a> {
 
     /// Microseconds for one `call`.
     pub fn time(&self, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-        (0..self.warmups).try_for_each(|_| call())?;
-        let round = self.time_rounds(|| (0..self.iterations).try_for_each(|_| call()))?;
-        Ok(round / f64::from(self.iterations))
+        self.time_batches(|calls| (0..calls).try_for_each(|_| call()))
+    }
+
+    /// Microseconds for one call, of which `batch` queues as many as it is told.
+    pub fn time_batches(&self, mut batch: impl FnMut(u32) -> Result<()>) -> Result<f64> {
+        batch(self.warmups)?;
+        Ok(self.time_rounds(|| batch(self.iterations))? / f64::from(self.iterations))
     }
 
     /// Microseconds for the median `round`.
@@ -112,7 +116,7 @@ impl<'a> Timer<'a> {
         };
         self.time_until_event(|| {
             replays.iter().try_for_each(|(stream, graph)| stream.replay(graph))?;
-            // One event stands for all, as looking at each would add 2 µs a stream after the work is done.
+            // One event stands for all, as polling each would add 2 µs a stream after the work is done.
             others.iter().try_for_each(|(stream, _)| last.wait(&stream.record()?))?;
             last.record().map(Some)
         })
@@ -123,11 +127,11 @@ impl<'a> Timer<'a> {
         self.team.host_barrier()?;
         let start = Instant::now();
         let event = queue()?;
-        // A look takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
+        // A poll takes the driver's lock, which ranks that are still queueing, and DMA proxies, need too.
         self.team.host_barrier()?;
         pause_until(start + self.quiet.get());
         if let Some(done) = event {
-            // A long wait sleeps between its looks, which would add more to the time than these pauses do.
+            // A long wait sleeps between its polls, which would add more to the time than these pauses do.
             while !done.is_reached()? {
                 if start.elapsed().as_secs() > 0 {
                     done.synchronize()?;
