@@ -63,9 +63,10 @@ pub use code::load_code;
 pub use symgpu_cuda as cuda;
 pub use symgpu_hal::{
     Activation, Argument, AsView, AsViewMut, Buffer, ByValue, DEFAULT_TIMEOUT, Device, DeviceInfo, Error,
-    ErrorKind, Event, Graph, Kernel, Launch, Matmul, Matrix, MatrixElement, MatrixMut, MemoryUsage, Module,
-    NoGrowth, Pinned, Platform, Pod, Priority, Reached, Result, Source, Stream, StreamOptions, Symmetric,
-    Uncached, Uuid, View, ViewMut, Workspace, Zeroable, async_trait, bf16, f16, raw,
+    ErrorKind, Event, Graph, Kernel, Launch, Link, LinkKind, Matmul, Matrix, MatrixElement, MatrixMut,
+    MemoryUsage, Module, NoGrowth, Pinned, Platform, Pod, Priority, Reached, Result, Source, Stream,
+    StreamOptions, Symmetric, Uncached, Uuid, View, ViewMut, Workspace, Zeroable, async_trait, bf16, f16,
+    raw,
 };
 pub use symgpu_kernels::{
     Algorithm, Collective, Communicator, CommunicatorOptions, Compare, Copies, CopyRange, DataType,

@@ -128,6 +128,8 @@ symgpu_driver::function_table! {
         fn cuCtxGetCurrent(context: *mut CUcontext);
         fn cuCtxSetCurrent(context: CUcontext);
         fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
+        fn cuCtxEnablePeerAccess(peer: CUcontext, flags: u32);
+        fn cuCtxDisablePeerAccess(peer: CUcontext);
         fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
 
         fn cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize);
@@ -138,7 +140,6 @@ symgpu_driver::function_table! {
         fn cuMemHostRegister_v2(host: *mut u8, bytes: usize, flags: u32);
         fn cuMemHostUnregister(host: *mut u8);
         fn cuMemHostGetDevicePointer_v2(address: *mut CUdeviceptr, host: *mut u8, flags: u32);
-        fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, address: CUdeviceptr);
 
         fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: i32);
         fn cuStreamDestroy_v2(stream: CUstream);
@@ -146,8 +147,11 @@ symgpu_driver::function_table! {
         fn cuStreamQuery(stream: CUstream);
         fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
         fn cuStreamBatchMemOp_v2(stream: CUstream, count: u32, operations: *mut MemoryOperation, flags: u32);
-        fn cuLaunchHostFunc(stream: CUstream, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
         fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
+        fn cuMemcpyPeerAsync(
+            to: CUdeviceptr, to_context: CUcontext, from: CUdeviceptr, from_context: CUcontext, bytes: usize,
+            stream: CUstream,
+        );
         fn cuMemsetD8Async(to: CUdeviceptr, value: u8, count: usize, stream: CUstream);
         fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);
         fn cuMemsetD32Async(to: CUdeviceptr, value: u32, count: usize, stream: CUstream);

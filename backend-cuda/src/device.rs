@@ -1,6 +1,5 @@
 //! Describing devices.
 
-use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use symgpu_driver::{text_of, written};
 use symgpu_hal::Result;
@@ -44,13 +43,12 @@ impl Cuda {
         let get = |attribute| self.attribute(device, attribute);
         let mut name = [0; 256];
         // SAFETY: the handle came from the driver, and the length is the buffer's.
-        let (uuid, memory) = unsafe {
+        let memory = unsafe {
             self.api.cuDeviceGetName(name.as_mut_ptr(), name.len() as i32, handle)?;
-            let uuid = written(|uuid| self.api.cuDeviceGetUuid_v2(uuid, handle))?;
-            (uuid, written(|bytes| self.api.cuDeviceTotalMem_v2(bytes, handle))?)
+            written(|bytes| self.api.cuDeviceTotalMem_v2(bytes, handle))?
         };
         let capability = self.capability(device)?;
-        let mut info = DeviceInfo::new(text_of(&name), Uuid(uuid), memory as u64);
+        let mut info = DeviceInfo::new(text_of(&name), self.uuid(device)?, memory as u64);
         info.architecture = format!("sm_{capability}");
         info.ptx_target = Some(capability);
         info.multiprocessors = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
@@ -76,15 +74,10 @@ impl Cuda {
         Ok(info)
     }
 
-    pub(crate) fn reaches(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
-        let (from, to) = (self.handle(device)?, self.handle(peer)?);
-        let atomics = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED as u32;
-        // SAFETY: both handles came from the driver.
-        unsafe {
-            Ok(from == to
-                || written(|can| self.api.cuDeviceCanAccessPeer(can, from, to))? != 0
-                    && written(|has| self.api.cuDeviceGetP2PAttribute(has, atomics, from, to))? != 0)
-        }
+    pub(crate) fn uuid(&self, device: Ordinal) -> Result<Uuid> {
+        let handle = self.handle(device)?;
+        // SAFETY: the handle came from the driver.
+        written(|uuid| unsafe { self.api.cuDeviceGetUuid_v2(uuid, handle) }).map(Uuid)
     }
 }
 

@@ -10,6 +10,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::Cuda;
 use crate::api::{Access, AllocationProperties, POSIX_DESCRIPTOR};
+use crate::status::INVALID_DEVICE;
 
 /// Segments and multicast groups are both allocation handles, which these calls take alike.
 impl Cuda {
@@ -31,12 +32,14 @@ impl Cuda {
             self.api.cuMemSetAccess(address, bytes, &access, 1)?;
             ScopeGuard::into_inner(mapped);
             ScopeGuard::into_inner(reserved);
+            self.peer_access.lock().note_mapped(address, bytes);
             Ok(address)
         }
     }
 
     pub(crate) unsafe fn unmap_handle(&self, address: Address, bytes: usize, device: Ordinal) -> Result<()> {
         let _current = self.enter_relaxed(device)?;
+        self.peer_access.lock().note_unmapped(address);
         // SAFETY: the caller is done with the mapping.
         unsafe {
             self.api.cuMemUnmap(address, bytes)?;
@@ -69,6 +72,15 @@ impl Cuda {
         // SAFETY: the descriptor is open, and stays the caller's.
         written(|handle| unsafe {
             self.api.cuMemImportFromShareableHandle(handle, by_value, POSIX_DESCRIPTOR)
+        })
+        .map_err(|error| match error.vendor_code() {
+            // The driver's own words, "invalid device ordinal", would blame the caller.
+            Some(INVALID_DEVICE) => Error::unsupported(
+                "the memory is on a GPU that this process may not use, as under a cgroup or `srun --gpus-per-task`; \
+                 peer access needs every rank to be allowed all of the job's GPUs",
+            )
+            .with_vendor_code(INVALID_DEVICE),
+            _ => error,
         })
     }
 }

@@ -8,22 +8,26 @@
 //! |---|---|
 //! | `SYMGPU_CUDA_LIBRARY` | the path of the driver, in place of `libcuda.so.1` |
 //! | `SYMGPU_NVRTC_LIBRARY` | the path of NVRTC, which only compiling from source needs |
+//! | `SYMGPU_NVML_LIBRARY` | the path of NVML, which tells how devices are connected |
 //! | `SYMGPU_CUBLASLT_LIBRARY` | the path of cuBLASLt, which only matrix multiplication needs |
 
 mod api;
 mod compiler;
 mod context;
 mod device;
-mod early_start;
 mod events;
 mod graphs;
 mod heaps;
+mod host_copy;
 pub mod interop;
 mod matmul;
 mod memory;
 mod modules;
 mod multicast;
 mod network;
+mod nvml;
+mod pdl;
+mod peer_access;
 mod room;
 mod status;
 mod streams;
@@ -34,11 +38,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use symgpu_driver::{Library, load_once, unavailable, written};
-use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Ordinal};
+use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Ordinal, Uuid};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::api::Api;
 use crate::context::Card;
+use crate::host_copy::HostCopies;
+use crate::peer_access::PeerAccess;
 
 /// The oldest driver that works, as `cuDriverGetVersion` counts.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -49,6 +55,8 @@ pub struct Cuda {
     driver_version: i32,
     cards: Vec<Card>,
     connections: Option<u32>,
+    host_copies: HostCopies,
+    peer_access: Mutex<PeerAccess>,
 }
 
 impl Cuda {
@@ -84,7 +92,14 @@ impl Cuda {
             if cards.is_empty() {
                 return Err(api.failure("cuDeviceGetCount", status::NO_DEVICE));
             }
-            Ok(Self { api, driver_version, cards, connections: device::requested_connections() })
+            Ok(Self {
+                api,
+                driver_version,
+                cards,
+                connections: device::requested_connections(),
+                host_copies: HostCopies::default(),
+                peer_access: Mutex::default(),
+            })
         }
     }
 }
@@ -118,7 +133,15 @@ unsafe impl Backend for Cuda {
     }
 
     fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
-        self.reaches(device, peer)
+        Ok(self.visible_link(device, peer)?.native_atomics)
+    }
+
+    fn link(&self, device: Ordinal, peer: Ordinal) -> Result<Link> {
+        self.visible_link(device, peer)
+    }
+
+    fn link_to_hidden(&self, device: Ordinal, peer: Uuid) -> Option<Link> {
+        nvml::link(self.uuid(device).ok()?, peer)
     }
 }
 

@@ -20,7 +20,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::api::LaunchConfig;
 use crate::status::{INVALID_VALUE, NOT_FOUND};
-use crate::{Cuda, compiler, early_start};
+use crate::{Cuda, compiler, pdl};
 
 impl Cuda {
     /// Loading a function later would hold every launch of the process until all running kernels end.
@@ -64,8 +64,8 @@ unsafe impl Modules for Cuda {
 
     unsafe fn load_module(&self, device: Ordinal, image: &[u8]) -> Result<RawModule> {
         let _current = self.enter_relaxed(device)?;
-        let image = match self.capability(device)? >= early_start::TARGET {
-            true => terminated_image(&early_start::awakened(image)),
+        let image = match self.capability(device)? >= pdl::TARGET {
+            true => terminated_image(&pdl::enabled_in(image)),
             false => terminated_image(image),
         };
         let mut log = vec![0u8; 16 << 10];
@@ -124,8 +124,8 @@ unsafe impl Modules for Cuda {
             info.static_shared_memory = fixed as usize;
             info.max_threads_per_block = Some(get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32);
             // Code for an older target cannot wait for the kernel ahead of it.
-            info.can_start_early = self.driver_version >= early_start::DRIVER
-                && get(CU_FUNC_ATTRIBUTE_PTX_VERSION)? as u32 >= early_start::TARGET;
+            info.can_start_early = self.driver_version >= pdl::DRIVER
+                && get(CU_FUNC_ATTRIBUTE_PTX_VERSION)? as u32 >= pdl::TARGET;
             info.parameter_sizes = self.parameter_sizes(function);
         }
         Ok((RawKernel { device: module.device, id: function as u64 }, info))
@@ -166,7 +166,7 @@ unsafe impl Modules for Cuda {
             if launch.cooperative {
                 self.api.cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, pointers)
             } else if launch.early_start {
-                let (grid, block, attributes) = (launch.grid, launch.block, &early_start::ATTRIBUTE);
+                let (grid, block, attributes) = (launch.grid, launch.block, &pdl::ATTRIBUTE);
                 let config = LaunchConfig { grid, block, shared, stream, attributes, count: 1 };
                 self.api.cuLaunchKernelEx(&config, function, pointers, ptr::null_mut())
             } else {

@@ -1,15 +1,12 @@
 //! Streams, copies, fills and operations on words.
 
-use std::ffi::c_void;
-
-use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_HOST_POINTER;
 use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
 use cudarc::driver::sys::CUstreamBatchMemOpType::{
     CU_STREAM_MEM_OP_WAIT_VALUE_64 as WAIT, CU_STREAM_MEM_OP_WRITE_VALUE_64 as WRITE,
 };
 use smallvec::SmallVec;
 use symgpu_driver::written;
-use symgpu_hal::raw::{Address, Direction, Graphs, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
+use symgpu_hal::raw::{Address, CopyEnd, Direction, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
 use symgpu_hal::{Error, Result};
 
 use crate::api::MemoryOperation;
@@ -30,38 +27,6 @@ impl From<WordOp> for MemoryOperation {
             WordOp::WaitAtLeast(address, value) => (WAIT, address, value, WAIT_AT_LEAST),
         };
         Self { operation: operation as u32, address, value, flags, unused: [0; 2] }
-    }
-}
-
-struct HostCopy {
-    to: *mut u8,
-    from: *mut u8,
-    bytes: usize,
-}
-
-unsafe extern "C" fn run_host_copy(copy: *mut c_void) {
-    // SAFETY: `copy_on_host` leaked the box for this one call, and its caller keeps the ranges valid.
-    unsafe {
-        let copy = Box::from_raw(copy.cast::<HostCopy>());
-        copy.to.copy_from_nonoverlapping(copy.from, copy.bytes);
-    }
-}
-
-impl Cuda {
-    /// Queues a copy between pinned ranges. The driver's own would wait for the stream inside the call.
-    #[cold]
-    unsafe fn copy_on_host(&self, stream: RawStream, to: Address, from: Address, bytes: usize) -> Result<()> {
-        let attribute = CU_POINTER_ATTRIBUTE_HOST_POINTER as u32;
-        // SAFETY: both addresses are pinned. The box is freed once: by the function, or here if it never runs.
-        unsafe {
-            let on_host = |address| {
-                written(|host: *mut *mut u8| self.api.cuPointerGetAttribute(host.cast(), attribute, address))
-            };
-            let copy = Box::into_raw(Box::new(HostCopy { to: on_host(to)?, from: on_host(from)?, bytes }));
-            self.api
-                .cuLaunchHostFunc(stream.id as _, run_host_copy, copy.cast())
-                .inspect_err(|_| drop(Box::from_raw(copy)))
-        }
     }
 }
 
@@ -109,10 +74,28 @@ unsafe impl Streams for Cuda {
         let _current = self.enter(stream.device)?;
         // SAFETY: the caller keeps the ranges valid.
         unsafe {
-            if direction == Direction::HostToHost && !self.is_capturing(stream)? {
-                return self.copy_on_host(stream, to, from, bytes);
+            match self.host_copies.applies(to, from, direction) {
+                true => self.copy_within_host(stream, to, from, bytes),
+                false => self.api.cuMemcpyAsync(to, from, bytes, stream.id as _),
             }
-            self.api.cuMemcpyAsync(to, from, bytes, stream.id as _)
+        }
+    }
+
+    unsafe fn copy_across_devices(
+        &self,
+        stream: RawStream,
+        to: CopyEnd,
+        from: CopyEnd,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_with_peer(stream, [to, from], bytes) }
+    }
+
+    fn set_direct_copies(&self, device: Ordinal, peer: Ordinal, enabled: bool) -> Result<bool> {
+        match enabled {
+            true => self.enable_peer_access(device, peer),
+            false => self.disable_peer_access(device, peer).map(|()| false),
         }
     }
 

@@ -59,6 +59,8 @@ pub enum MemoryErrorKind {
     Unreachable,
     /// A `multimem` instruction on an ordinary address, or any other access to a multicast address.
     Multicast,
+    /// An atomic instruction on memory to which the device has no native atomics.
+    NonNativeAtomic,
 }
 
 /// An access that no live buffer allows.
@@ -158,6 +160,7 @@ impl fmt::Display for MemoryErrorKind {
             Self::UseBeforeAllocation => "use before allocation",
             Self::Unreachable => "memory of another device",
             Self::Multicast => "wrong use of multicast",
+            Self::NonNativeAtomic => "atomic that can lose updates",
         })
     }
 }

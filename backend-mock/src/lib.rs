@@ -7,6 +7,8 @@
 mod backend;
 mod faults;
 mod findings;
+#[doc(hidden)]
+pub mod internal;
 mod machine;
 mod matmul;
 mod memory;
@@ -14,6 +16,7 @@ mod race;
 mod runner;
 mod settings;
 mod stand_in;
+mod topology;
 mod trace;
 mod traffic;
 mod work;
@@ -27,5 +30,6 @@ pub use race::{Access, AccessKind, AgentKind, Cause, KernelThread, Race};
 pub use runner::Run;
 pub use settings::{Checks, Mock};
 pub use stand_in::KernelCall;
+pub use topology::Topology;
 pub use trace::{Operation, OperationKind};
 pub use traffic::Traffic;

@@ -10,6 +10,7 @@ use symgpu_team::TeamOptions;
 
 use crate::faults::Fault;
 use crate::stand_in::{KernelCall, StandIn};
+use crate::topology::Topology;
 
 const MAX_DEVICES: usize = 1024;
 const MAX_MULTIPROCESSORS: u32 = 1024;
@@ -101,7 +102,8 @@ pub struct Mock {
     shared_memory: usize,
     pub(crate) max_descriptor_bytes: usize,
     pub(crate) multicast: bool,
-    pub(crate) peer_access: bool,
+    /// An error if the environment names none that exists.
+    topology: Result<Topology>,
     concurrent_processes: bool,
     pub(crate) faults: Vec<Fault>,
     pub(crate) stand_ins: Vec<(String, StandIn)>,
@@ -132,7 +134,7 @@ impl Mock {
             shared_memory: 227 << 10,
             max_descriptor_bytes: 1 << 30,
             multicast: true,
-            peer_access: true,
+            topology: Topology::from_environment(),
             concurrent_processes: true,
             faults: Vec::new(),
             stand_ins: Vec::new(),
@@ -216,14 +218,19 @@ impl Mock {
         Self { max_descriptor_bytes: bytes, ..self }
     }
 
-    /// Whether the devices have hardware multicast. They do by default.
+    /// Whether devices on an NVSwitch have hardware multicast. They do by default.
     pub fn multicast(self, multicast: bool) -> Self {
         Self { multicast, ..self }
     }
 
-    /// Whether a device can map the segments of another. It can by default.
+    /// How the devices are connected. The default is the one that `SYMGPU_TOPOLOGY` names, or else an NVSwitch.
+    pub fn topology(self, topology: Topology) -> Self {
+        Self { topology: Ok(topology), ..self }
+    }
+
+    /// Short for the [`topology`](Self::topology) `NvSwitch`, or with `false` for `PcieWithoutPeerAccess`.
     pub fn peer_access(self, peer_access: bool) -> Self {
-        Self { peer_access, ..self }
+        self.topology(if peer_access { Topology::NvSwitch } else { Topology::PcieWithoutPeerAccess })
     }
 
     /// Whether the devices say that kernels of different processes run at the same time. They do by default.
@@ -253,7 +260,12 @@ impl Mock {
         self.devices.unwrap_or(self.ranks)
     }
 
+    pub(crate) fn interconnect(&self) -> Topology {
+        self.topology.clone().unwrap_or_default()
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        self.topology.clone()?;
         let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(Error::invalid(rule)) };
         require(self.ranks > 0, "a run needs at least one rank")?;
         require((1..=MAX_DEVICES).contains(&self.device_count()), "the mock has 1 to 1024 devices")?;
@@ -279,7 +291,7 @@ impl Mock {
         info.hardware_queues = self.hardware_queues.unwrap_or((4 * sharers).max(32));
         info.concurrent_processes = self.concurrent_processes;
         info.cooperative_launch = true;
-        info.multicast = self.multicast;
+        info.multicast = self.multicast && self.interconnect() == Topology::NvSwitch;
         info
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_char, c_void};
 
-/// A stream, event, module, function, graph, node, user object or allocation.
+/// A stream, event, module, function, graph, node or user object.
 pub(crate) type Handle = *mut c_void;
 pub(crate) type Pointer = *mut c_void;
 pub(crate) type Destructor = unsafe extern "C" fn(*mut c_void);
@@ -42,9 +42,6 @@ constants! {
     REGISTER_PORTABLE = 1 as hipHostRegisterPortable;
     REGISTER_MAPPED = 2 as hipHostRegisterMapped;
     FINE_GRAINED = 1 as hipDeviceMallocFinegrained;
-    LOCATION_DEVICE = 1 as hipMemLocationType::hipMemLocationTypeDevice;
-    POSIX_DESCRIPTOR = 1 as hipMemAllocationHandleType::hipMemHandleTypePosixFileDescriptor;
-    READ_WRITE = 3 as hipMemAccessFlags::hipMemAccessFlagsProtReadWrite;
     CAPTURE_RELAXED = 2 as hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
     CAPTURE_NONE = 0 as hipStreamCaptureStatus::hipStreamCaptureStatusNone;
     CAPTURE_ACTIVE = 1 as hipStreamCaptureStatus::hipStreamCaptureStatusActive;
@@ -55,31 +52,6 @@ constants! {
 
 /// `hipIpcMemLazyEnablePeerAccess`, which was 0 in ROCm 5.
 pub(crate) const IPC_ENABLE_PEERS: u32 = 1;
-/// `hipMemAllocationTypeUncached`, since ROCm 7.0.2.
-pub(crate) const UNCACHED: u32 = 0x4000_0000;
-
-/// `hipMemLocation`.
-#[repr(C)]
-pub(crate) struct Location {
-    pub(crate) kind: u32,
-    pub(crate) device: i32,
-}
-
-/// `hipMemAllocationProp`.
-#[repr(C)]
-pub(crate) struct AllocationProperties {
-    pub(crate) kind: u32,
-    pub(crate) handle_type: u32,
-    pub(crate) location: Location,
-    pub(crate) unused: [u64; 2],
-}
-
-/// `hipMemAccessDesc`.
-#[repr(C)]
-pub(crate) struct Access {
-    pub(crate) location: Location,
-    pub(crate) flags: u32,
-}
 
 /// `hipIpcMemHandle_t`.
 #[repr(C)]
@@ -119,6 +91,7 @@ table! {
         fn hipDeviceTotalMem(bytes: *mut usize, device: i32);
         fn hipDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32);
         fn hipDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32);
+        fn hipExtGetLinkTypeAndHopCount(device: i32, peer: i32, kind: *mut u32, hops: *mut u32);
         fn hipDeviceEnablePeerAccess(peer: i32, flags: u32);
         fn hipDeviceGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
         fn hipThreadExchangeStreamCaptureMode(mode: *mut u32);
@@ -135,6 +108,7 @@ table! {
 
         fn hipStreamCreateWithPriority(stream: *mut Handle, flags: u32, priority: i32);
         fn hipStreamDestroy(stream: Handle);
+        fn hipStreamQuery(stream: Handle);
         fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
         fn hipMemcpyAsync(to: Pointer, from: Pointer, bytes: usize, kind: u32, stream: Handle);
 
@@ -176,15 +150,6 @@ table! {
         fn hipIpcGetMemHandle(handle: *mut IpcHandle, address: Pointer);
         fn hipIpcOpenMemHandle(address: *mut Pointer, handle: IpcHandle, flags: u32);
         fn hipIpcCloseMemHandle(address: Pointer);
-        fn hipMemCreate(handle: *mut Handle, bytes: usize, properties: *const AllocationProperties, flags: u64);
-        fn hipMemRelease(handle: Handle);
-        fn hipMemAddressReserve(address: *mut Pointer, bytes: usize, alignment: usize, hint: Pointer, flags: u64);
-        fn hipMemAddressFree(address: Pointer, bytes: usize);
-        fn hipMemMap(address: Pointer, bytes: usize, offset: usize, handle: Handle, flags: u64);
-        fn hipMemUnmap(address: Pointer, bytes: usize);
-        fn hipMemSetAccess(address: Pointer, bytes: usize, access: *const Access, count: usize);
-        fn hipMemExportToShareableHandle(descriptor: Pointer, handle: Handle, kind: u32, flags: u64);
-        fn hipMemImportFromShareableHandle(handle: *mut Handle, descriptor: Pointer, kind: u32);
     }
     newer {
         fn hipGetDevicePropertiesR0600(properties: *mut Properties, device: i32);

@@ -36,6 +36,7 @@ unsafe impl Events for Rocm {
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let _current = self.enter(stream.device)?;
+        self.unblocked_streams.note_may_wait(stream);
         // SAFETY: both handles are live.
         unsafe {
             match self.api.hipStreamWaitEvent(stream.id as _, event.id as _, 0) {
@@ -55,7 +56,7 @@ unsafe impl Events for Rocm {
         // SAFETY: the handle is live.
         match unsafe { (self.api.hipEventElapsedTime)(&mut 0.0, event.id as _, event.id as _) } {
             0 => {
-                self.retirement.note_work_done();
+                self.ipc_close_delay.note_work_done();
                 Ok(true)
             }
             NOT_READY => {

@@ -22,7 +22,7 @@ use crate::runtime::Version;
 struct Capture {
     graph: Handle,
     /// The nodes that the stream's next work would follow.
-    tips: Vec<Handle>,
+    dependencies: Vec<Handle>,
 }
 
 /// The latest launch of each executable graph. HIP lets launches on different streams overlap, so each is made
@@ -46,7 +46,7 @@ impl Rocm {
     }
 
     unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<Capture>> {
-        let (mut graph, mut tips, mut count) = (null_mut(), null(), 0);
+        let (mut graph, mut dependencies, mut count) = (null_mut(), null(), 0);
         // SAFETY: the stream is live, and the array is read before any other call on it.
         unsafe {
             let status = written(|status| {
@@ -55,22 +55,23 @@ impl Rocm {
                     status,
                     &mut 0,
                     &mut graph,
-                    &mut tips,
+                    &mut dependencies,
                     &mut count,
                 )
             })?;
-            let tips = if tips.is_null() { &[] } else { slice::from_raw_parts(tips, count) };
-            Ok((status == CAPTURE_ACTIVE).then(|| Capture { graph, tips: tips.to_vec() }))
+            let dependencies =
+                if dependencies.is_null() { &[] } else { slice::from_raw_parts(dependencies, count) };
+            Ok((status == CAPTURE_ACTIVE).then(|| Capture { graph, dependencies: dependencies.to_vec() }))
         }
     }
 
     /// Makes the stream follow all captured work, and says whether it did not already.
     ///
     /// When HIP refuses to end a capture for such work, it leaves the streams capturing for good.
-    unsafe fn join_stragglers(&self, stream: RawStream) -> Result<bool> {
+    unsafe fn join_unjoined_work(&self, stream: RawStream) -> Result<bool> {
         // SAFETY: the stream is live, the nodes are its graph's, and each count is its array's.
         unsafe {
-            let Some(Capture { graph, tips }) = self.capture_of(stream)? else { return Ok(false) };
+            let Some(Capture { graph, dependencies }) = self.capture_of(stream)? else { return Ok(false) };
             let mut count = written(|count| self.api.hipGraphGetNodes(graph, null_mut(), count))?;
             if count == 0 {
                 return Ok(false);
@@ -83,7 +84,7 @@ impl Rocm {
                     leaves.push(node);
                 }
             }
-            if leaves.iter().all(|leaf| tips.contains(leaf)) {
+            if leaves.iter().all(|leaf| dependencies.contains(leaf)) {
                 return Ok(false);
             }
             let (leaves, count) = (leaves.as_mut_ptr(), leaves.len());
@@ -105,10 +106,10 @@ unsafe impl Graphs for Rocm {
         let _current = self.enter_relaxed(stream.device)?;
         // SAFETY: the stream is live, and the executable does not need the graph that it was made from.
         unsafe {
-            let had_stragglers = self.join_stragglers(stream);
+            let had_unjoined_work = self.join_unjoined_work(stream);
             let graph = written(|graph| self.api.hipStreamEndCapture(stream.id as _, graph))?;
             let _destroy = undo(|| self.api.hipGraphDestroy(graph));
-            if had_stragglers? {
+            if had_unjoined_work? {
                 let cause = "a stream that joined the capture has unjoined work; wait for it before the end";
                 return Err(Error::new(ErrorKind::InvalidState, cause));
             }
@@ -120,6 +121,7 @@ unsafe impl Graphs for Rocm {
 
     unsafe fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
         let _current = self.enter(stream.device)?;
+        self.unblocked_streams.note_may_wait(stream);
         let latest = self.latest_launch(stream, graph)?;
         let mut latest = latest.lock();
         // SAFETY: the caller keeps all that the graph uses valid, and the event lives as long as the graph.

@@ -68,7 +68,7 @@ macro_rules! by_value {
 
 by_value!(u8, u16, u32, i32, u64, usize, Destructor, IpcHandle, sys::hipHostFn_t, sys::hipIpcMemHandle_t);
 by_value!(sys::hipDeviceAttribute_t, sys::hipFunction_attribute, sys::hipMemcpyKind);
-by_value!(sys::hipStreamCaptureMode, sys::hipMemAllocationHandleType);
+by_value!(sys::hipStreamCaptureMode);
 
 /// Fails to compile unless `hip-runtime-sys` declares the function with parameters of the same shapes.
 macro_rules! check_signature {

@@ -11,6 +11,7 @@
 mod api;
 mod compiler;
 mod context;
+mod copy;
 mod device;
 mod events;
 mod fill;
@@ -18,16 +19,16 @@ mod graphs;
 mod heaps;
 #[cfg(feature = "hip-sys")]
 pub mod hip_sys;
+mod ipc_close_delay;
 mod matmul;
 mod memory;
 mod modules;
 mod network;
 mod own_kernels;
-mod retirement;
+mod peer_access;
 mod runtime;
 mod status;
 mod streams;
-mod virtual_memory;
 mod words;
 
 use std::fmt;
@@ -35,14 +36,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use symgpu_driver::{load_once, unavailable, written};
-use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Multicast, Ordinal, Source};
+use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Multicast, Ordinal, Source};
 use symgpu_hal::{Error, Result};
 
 use crate::api::Api;
 use crate::context::Card;
+use crate::copy::UnblockedStreams;
 use crate::graphs::Launches;
 use crate::heaps::Segments;
-use crate::retirement::Retirement;
+use crate::ipc_close_delay::IpcCloseDelay;
+use crate::peer_access::Peers;
 use crate::runtime::{Runtime, Version};
 
 /// The HIP runtime and its devices.
@@ -53,7 +56,9 @@ pub struct Rocm {
     hardware_queues: u32,
     segments: Mutex<Segments>,
     launches: Mutex<Launches>,
-    retirement: Retirement,
+    peers: Mutex<Peers>,
+    unblocked_streams: UnblockedStreams,
+    ipc_close_delay: IpcCloseDelay,
 }
 
 impl Rocm {
@@ -92,7 +97,9 @@ impl Rocm {
             hardware_queues: device::hardware_queues(),
             segments: Mutex::default(),
             launches: Mutex::default(),
-            retirement: Retirement::new(),
+            peers: Mutex::default(),
+            unblocked_streams: UnblockedStreams::default(),
+            ipc_close_delay: IpcCloseDelay::new(),
         })
     }
 }
@@ -128,9 +135,11 @@ unsafe impl Backend for Rocm {
     }
 
     fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
-        let (from, to) = (self.handle(device)?, self.handle(peer)?);
-        // SAFETY: the call only writes its result.
-        Ok(from == to || written(|can| unsafe { self.api.hipDeviceCanAccessPeer(can, from, to) })? != 0)
+        Ok(self.visible_link(device, peer)?.native_atomics)
+    }
+
+    fn link(&self, device: Ordinal, peer: Ordinal) -> Result<Link> {
+        self.visible_link(device, peer)
     }
 }
 

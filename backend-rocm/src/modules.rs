@@ -84,6 +84,23 @@ unsafe impl Modules for Rocm {
         launch: &Launch,
         arguments: RawArguments<'_>,
     ) -> Result<()> {
+        self.unblocked_streams.note_may_wait(stream);
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_kernel(stream, kernel, launch, arguments) }
+    }
+}
+
+impl Rocm {
+    /// # Safety
+    ///
+    /// As for [`Modules::launch`].
+    pub(crate) unsafe fn launch_kernel(
+        &self,
+        stream: RawStream,
+        kernel: RawKernel,
+        launch: &Launch,
+        arguments: RawArguments<'_>,
+    ) -> Result<()> {
         let _current = self.enter(stream.device)?;
         let escapes_capture = launch.cooperative && self.runtime.version < Version::new(7, 0);
         // SAFETY: the stream is live.

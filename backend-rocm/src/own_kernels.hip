@@ -55,3 +55,25 @@ extern "C" __global__ void symgpu_fill(Fill fill) {
   fill_bytes(fill.to, wide_start);
   fill_bytes(wide_end, end);
 }
+
+struct Copy {
+  unsigned long long to;
+  unsigned long long from;
+  unsigned long long bytes;
+};
+
+// Copies whole words, and returns how many bytes those are.
+template <class Word>
+__device__ unsigned long long copy_words(Copy copy) {
+  const unsigned long long count = copy.bytes / sizeof(Word), step = gridDim.x * blockDim.x;
+  for (unsigned long long at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += step) {
+    reinterpret_cast<Word*>(copy.to)[at] = reinterpret_cast<const Word*>(copy.from)[at];
+  }
+  return count * sizeof(Word);
+}
+
+extern "C" __global__ void symgpu_copy(Copy copy) {
+  const unsigned long long both = copy.to | copy.from;
+  const unsigned long long done = both % 16 == 0 ? copy_words<Wide>(copy) : both % 4 == 0 ? copy_words<unsigned>(copy) : 0;
+  copy_words<unsigned char>({copy.to + done, copy.from + done, copy.bytes - done});
+}

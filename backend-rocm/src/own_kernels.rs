@@ -1,4 +1,4 @@
-//! The kernels that stand in for calls of HIP that do not fit.
+//! The kernels of `own_kernels.hip`, which replace HIP's own fills, word operations and some copies.
 
 use std::slice;
 
@@ -13,6 +13,7 @@ use crate::Rocm;
 pub(crate) struct OwnKernels {
     pub(crate) word_ops: RawKernel,
     pub(crate) fill: RawKernel,
+    pub(crate) copy: RawKernel,
 }
 
 impl Rocm {
@@ -31,10 +32,14 @@ impl Rocm {
         unsafe {
             let module = self.load_module(device, &image)?;
             let loaded = undo(|| self.unload_module(module));
-            let (word_ops, fill) =
-                (self.kernel(module, "symgpu_word_ops")?.0, self.kernel(module, "symgpu_fill")?.0);
+            let kernel = |name| self.kernel(module, name).map(|(kernel, _)| kernel);
+            let kernels = OwnKernels {
+                word_ops: kernel("symgpu_word_ops")?,
+                fill: kernel("symgpu_fill")?,
+                copy: kernel("symgpu_copy")?,
+            };
             ScopeGuard::into_inner(loaded);
-            Ok(*card.own_kernels.get_or_init(|| OwnKernels { word_ops, fill }))
+            Ok(*card.own_kernels.get_or_init(|| kernels))
         }
     }
 
@@ -51,6 +56,6 @@ impl Rocm {
         let field = 0..size_of_val(&job);
         let arguments = RawArguments { bytes: bytemuck::bytes_of(&job), fields: slice::from_ref(&field) };
         // SAFETY: the caller's promise.
-        unsafe { self.launch(stream, kernel, &launch, arguments) }
+        unsafe { self.launch_kernel(stream, kernel, &launch, arguments) }
     }
 }

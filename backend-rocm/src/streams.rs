@@ -1,11 +1,11 @@
 //! Streams, copies and fills.
 
 use symgpu_driver::written;
-use symgpu_hal::raw::{Address, Direction, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
+use symgpu_hal::raw::{Address, CopyEnd, Direction, Ordinal, Pattern, Priority, RawStream, Streams, WordOp};
 use symgpu_hal::{Error, Result};
 
 use crate::Rocm;
-use crate::api::{COPY_BY_ADDRESS, STREAM_NON_BLOCKING};
+use crate::api::STREAM_NON_BLOCKING;
 
 const LEGACY_STREAM: u64 = 1;
 const PER_THREAD_STREAM: u64 = 2;
@@ -24,11 +24,14 @@ unsafe impl Streams for Rocm {
             };
             written(|stream| self.api.hipStreamCreateWithPriority(stream, STREAM_NON_BLOCKING, priority))?
         };
-        Ok(RawStream { device, id: stream as u64 })
+        let stream = RawStream { device, id: stream as u64 };
+        self.unblocked_streams.note_created(stream);
+        Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let _current = self.enter_relaxed(stream.device)?;
+        self.unblocked_streams.note_destroyed(stream);
         // SAFETY: the caller gives the stream up.
         unsafe { self.api.hipStreamDestroy(stream.id as _) }
     }
@@ -41,9 +44,34 @@ unsafe impl Streams for Rocm {
         bytes: usize,
         _: Direction,
     ) -> Result<()> {
-        let _current = self.enter(stream.device)?;
+        // SAFETY: the caller keeps the ranges valid, and the stream's device reaches them.
+        unsafe { self.queue_copy(stream, [to, from], bytes, true) }
+    }
+
+    unsafe fn copy_across_devices(
+        &self,
+        stream: RawStream,
+        to: CopyEnd,
+        from: CopyEnd,
+        bytes: usize,
+    ) -> Result<()> {
+        let is_reached = |owner| {
+            owner == stream.device || self.peers.lock().direct_copies.contains(&(stream.device, owner))
+        };
+        let kernels_reach = to.device.is_none_or(is_reached) && from.device.is_none_or(is_reached);
         // SAFETY: the caller keeps the ranges valid.
-        unsafe { self.api.hipMemcpyAsync(to as _, from as _, bytes, COPY_BY_ADDRESS, stream.id as _) }
+        unsafe { self.queue_copy(stream, [to.address, from.address], bytes, kernels_reach) }
+    }
+
+    fn set_direct_copies(&self, device: Ordinal, peer: Ordinal, enabled: bool) -> Result<bool> {
+        let enabled = enabled && self.visible_link(device, peer)?.peer_access;
+        if enabled {
+            self.enable_peer_access(device, peer)?;
+            self.peers.lock().direct_copies.insert((device, peer));
+        } else {
+            self.peers.lock().direct_copies.remove(&(device, peer));
+        }
+        Ok(enabled)
     }
 
     unsafe fn fill(&self, stream: RawStream, to: Address, pattern: Pattern, count: usize) -> Result<()> {

@@ -36,6 +36,9 @@ impl Batch {
 impl Rocm {
     pub(crate) unsafe fn launch_word_ops(&self, stream: RawStream, ops: &[WordOp]) -> Result<()> {
         let kernel = self.own_kernels(stream.device)?.word_ops;
+        if !ops.iter().all(|op| matches!(op, WordOp::Write(..))) {
+            self.unblocked_streams.note_may_wait(stream);
+        }
         // SAFETY: a batch is the kernel's one parameter, and the caller keeps the words valid.
         ops.chunks(BATCH).try_for_each(|ops| unsafe {
             self.launch_own(stream, kernel, Launch::new(1, 1), Batch::new(ops))

@@ -19,7 +19,6 @@ impl Target for Devices {
 }
 
 fn main() -> ExitCode {
-    // Ranks share cards here, so each needs a hardware queue, and its copies must stay in that queue.
-    let suite = Suite::new("rocm", Devices).env("GPU_MAX_HW_QUEUES", "16");
-    suite.env("GPU_FORCE_BLIT_COPY_SIZE", "1048576").test_main()
+    // Ranks share devices here, and each needs a hardware queue.
+    Suite::new("rocm", Devices).env("GPU_MAX_HW_QUEUES", "16").test_main()
 }

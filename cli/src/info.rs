@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use serde::Serialize;
-use symgpu::{Backend, DeviceInfo};
+use symgpu::{Backend, DeviceInfo, Link, LinkKind};
 
 use crate::failure::Outcome;
 
@@ -31,6 +31,8 @@ struct BackendReport {
     version: Option<String>,
     reason: Option<String>,
     devices: Vec<DeviceInfo>,
+    /// A row for each device, with its link to each device.
+    links: Vec<Vec<Link>>,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -51,13 +53,15 @@ fn probe(backend: Backend) -> BackendReport {
     let found = backend.open().and_then(|platform| {
         let devices =
             (0..platform.device_count()).map(|ordinal| Ok(platform.device(ordinal)?.info().clone()));
-        Ok((platform.version(), devices.collect::<symgpu::Result<_>>()?))
+        let row = |device| (0..platform.device_count()).map(|peer| platform.link(device, peer)).collect();
+        let links = (0..platform.device_count()).map(row).collect::<symgpu::Result<_>>()?;
+        Ok((platform.version(), devices.collect::<symgpu::Result<_>>()?, links))
     });
-    let (version, reason, devices) = match found {
-        Ok((version, devices)) => (Some(version), None, devices),
-        Err(error) => (None, Some(error.cause().to_owned()), Vec::new()),
+    let (version, reason, devices, links) = match found {
+        Ok((version, devices, links)) => (Some(version), None, devices, links),
+        Err(error) => (None, Some(error.cause().to_owned()), Vec::new(), Vec::new()),
     };
-    BackendReport { name: backend.name(), available: reason.is_none(), version, reason, devices }
+    BackendReport { name: backend.name(), available: reason.is_none(), version, reason, devices, links }
 }
 
 fn print(out: &mut impl Write, backend: &BackendReport) -> io::Result<()> {
@@ -73,6 +77,22 @@ fn print(out: &mut impl Write, backend: &BackendReport) -> io::Result<()> {
             out,
             "  {ordinal}: {name}, {architecture}, {multiprocessors} SMs, {gibibytes:.1} GiB, {multicast} multicast, {uuid}"
         )?;
+    }
+    if backend.links.len() > 1 { print_links(out, &backend.links) } else { Ok(()) }
+}
+
+fn print_links(out: &mut impl Write, links: &[Vec<Link>]) -> io::Result<()> {
+    let cell = |link: &Link| match (link.kind, link.peer_access, link.native_atomics) {
+        (LinkKind::Same, ..) => "-".to_owned(),
+        (kind, true, true) => format!("{kind}+PA"),
+        (kind, true, false) => format!("{kind}+P"),
+        (kind, false, _) => kind.to_string(),
+    };
+    let columns = |cells: Vec<String>| cells.iter().map(|cell| format!(" {cell:>10}")).collect::<String>();
+    writeln!(out, "  links from each row to each column (P: peer access, A: native atomics)")?;
+    writeln!(out, "     {}", columns((0..links.len()).map(|peer| peer.to_string()).collect()))?;
+    for (device, row) in links.iter().enumerate() {
+        writeln!(out, "  {device:>3}{}", columns(row.iter().map(cell).collect()))?;
     }
     Ok(())
 }

@@ -2,9 +2,6 @@
 
 const VARIABLES: [&str; 2] = ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"];
 const MOST: usize = 32;
-/// The KiB below which HIP copies in the stream's own queue. The streams of a process share the copy engines, where
-/// the copy that a kernel waits for can land behind one that waits for the kernel.
-const COPIES_IN_QUEUE: (&str, &str) = ("GPU_FORCE_BLIT_COPY_SIZE", "1048576");
 
 /// The variables that the user has left to the program.
 pub struct Queues(Vec<&'static str>);
@@ -25,10 +22,5 @@ impl Queues {
     pub unsafe fn take_share(&self, processes: usize) {
         // SAFETY: the caller's promise.
         self.share(processes).for_each(|(variable, count)| unsafe { std::env::set_var(variable, count) });
-        let (variable, size) = COPIES_IN_QUEUE;
-        if std::env::var_os(variable).is_none() {
-            // SAFETY: the caller's promise.
-            unsafe { std::env::set_var(variable, size) };
-        }
     }
 }

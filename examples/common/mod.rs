@@ -9,8 +9,5 @@ pub fn platform() -> symgpu::Result<symgpu::Platform> {
             unsafe { std::env::set_var(variable, "32") };
         }
     }
-    // On ROCm, this keeps one stream's copies from waiting behind another's.
-    // SAFETY: no other thread exists yet.
-    unsafe { std::env::set_var("GPU_FORCE_BLIT_COPY_SIZE", "1048576") };
     symgpu::platform_or_mock(|why| eprintln!("{}\nUsing the mock.", why.cause()))
 }

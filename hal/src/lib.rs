@@ -29,7 +29,7 @@ pub use half::{bf16, f16};
 pub use kernel::*;
 pub use matmul::*;
 pub use memory::*;
-pub use raw::{DeviceInfo, Launch, Priority, Source, Uuid};
+pub use raw::{DeviceInfo, Launch, Link, LinkKind, Priority, Source, Uuid};
 pub use stream::*;
 
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].

@@ -105,29 +105,8 @@ impl Locked<'_> {
     }
 }
 
-/// For a stand-in of a driver that hands out addresses before it knows their memory.
-#[doc(hidden)]
 impl MockBackend {
-    #[doc(hidden)]
-    pub fn reserve_addresses(&self, bytes: usize) -> Result<Address> {
-        self.machine.observe().world.reserve(bytes)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Heaps::map_segment`], and the addresses are reserved.
-    #[doc(hidden)]
-    pub unsafe fn map_segment_at(
-        &self,
-        segment: RawSegment,
-        bytes: usize,
-        device: Ordinal,
-        address: Address,
-    ) -> Result<()> {
-        self.place_segment(segment, bytes, device, Some(address)).map(drop)
-    }
-
-    fn place_segment(
+    pub(crate) fn place_segment(
         &self,
         segment: RawSegment,
         bytes: usize,
@@ -136,7 +115,7 @@ impl MockBackend {
     ) -> Result<Address> {
         let mut locked = self.machine.call(Call::MapSegment)?;
         let (id, &Backing { device: home, .. }) = locked.segment(segment, Some(bytes))?;
-        if home != device && !self.machine.settings.peer_access {
+        if !self.machine.settings.interconnect().link(device, home).peer_access {
             return Err(Error::unsupported(format!("device {device} has no peer access to device {home}")));
         }
         locked.map_shareable(Target::Backing(id), bytes, device, at)

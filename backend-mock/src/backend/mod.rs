@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashMap;
-use symgpu_hal::raw::{Address, Backend, DeviceInfo, Host, Inspector, Network, Ordinal};
+use symgpu_hal::raw::{Address, Backend, DeviceInfo, Host, Inspector, Link, Network, Ordinal};
 use symgpu_hal::{Error, ErrorKind, Platform, Result};
 
 use self::graphs::{Capture, Graph};
@@ -171,8 +171,12 @@ unsafe impl Backend for MockBackend {
     }
 
     fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
+        Ok(self.link(device, peer)?.native_atomics)
+    }
+
+    fn link(&self, device: Ordinal, peer: Ordinal) -> Result<Link> {
         self.machine.observe().world.device(device.max(peer))?;
-        Ok(device == peer || self.machine.settings.peer_access)
+        Ok(self.machine.settings.interconnect().link(device, peer))
     }
 
     fn host(&self) -> &dyn Host {

@@ -35,7 +35,7 @@ impl State {
 impl Locked<'_> {
     fn require_multicast(&self, device: Ordinal, devices: usize) -> Result<()> {
         if !self.world.usable(device)?.info.multicast {
-            return Err(Error::unsupported("the mock was told to have no hardware multicast"));
+            return Err(Error::unsupported("this simulated machine has no hardware multicast"));
         }
         if !(1..=MAX_DEVICES).contains(&devices) {
             return Err(Error::invalid(format!(
@@ -52,23 +52,8 @@ impl Locked<'_> {
     }
 }
 
-#[doc(hidden)]
 impl MockBackend {
-    /// # Safety
-    ///
-    /// As for [`Multicast::map_multicast`], and the addresses are [reserved](Self::reserve_addresses).
-    #[doc(hidden)]
-    pub unsafe fn map_multicast_at(
-        &self,
-        group: RawMulticast,
-        bytes: usize,
-        device: Ordinal,
-        address: Address,
-    ) -> Result<()> {
-        self.place_group(group, bytes, device, Some(address)).map(drop)
-    }
-
-    fn place_group(
+    pub(crate) fn place_group(
         &self,
         group: RawMulticast,
         bytes: usize,

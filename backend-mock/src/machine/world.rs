@@ -37,6 +37,7 @@ pub(crate) struct World {
     pub rng: Rng,
     pub schedule: ScheduleParameters,
     pub memory: AddressSpace,
+    pub topology: crate::Topology,
     pub devices: Vec<Device>,
     pub checker: Option<Checker>,
     /// Kept between instructions only for its allocation.
@@ -82,6 +83,7 @@ impl World {
             rng,
             schedule,
             memory: AddressSpace::new(),
+            topology: settings.interconnect(),
             devices: (0..settings.device_count()).map(device).collect(),
             checker: (checks.races || checks.unwritten).then(Checker::new),
             accessed: AccessTargets::default(),

@@ -99,6 +99,11 @@ impl Pages {
         self.len
     }
 
+    /// Whether the caller mapped them, and the mock only pinned them.
+    pub fn is_borrowed(&self) -> bool {
+        !self.owned
+    }
+
     pub fn is_private(&self) -> bool {
         !self.states.is_empty()
     }

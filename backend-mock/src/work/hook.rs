@@ -93,7 +93,11 @@ impl WarpHook<'_, '_> {
             high = if address > high { address } else { high };
             lanes &= lanes - 1;
         }
-        let World { memory, accessed, .. } = &mut *self.context.world;
+        let (is_atomic, device) = (
+            matches!(access.kind, AccessKind::Atomic(_) | AccessKind::Reduce(_)),
+            self.context.executor.device,
+        );
+        let World { memory, accessed, topology, .. } = &mut *self.context.world;
         let reach = |address: u64, len: usize| {
             memory
                 .locate(address, len, accessor)
@@ -122,6 +126,11 @@ impl WarpHook<'_, '_> {
                     Err(violation) => return Err(self.deny(lane, violation)),
                 },
             };
+            if is_atomic
+                && let Err(violation) = topology.check_atomic(device, &memory.backings[&place.backing])
+            {
+                return Err(self.deny(lane, violation));
+            }
             // SAFETY: the range was located, and the interpreter checked its alignment.
             let same = unsafe { perform(access, lane, host.add(distance), &mut data[lane], noted) };
             if noted {

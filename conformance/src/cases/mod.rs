@@ -19,6 +19,7 @@ mod program;
 mod signal;
 mod stream;
 mod team;
+mod topology;
 
 use crate::Case;
 
@@ -41,6 +42,7 @@ pub fn cases() -> Vec<Case> {
         ("collective", collective::cases()),
         ("multicast", multicast::cases()),
         ("dma", dma::cases()),
+        ("topology", topology::cases()),
         ("machines", machines::cases()),
         ("failure", failure::cases()),
         ("program", program::cases()),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use symgpu_hal::raw::{Address, DeviceInfo, Launch, Pattern, WordOp};
 
-use crate::driver::status::{self, INVALID_CONTEXT, INVALID_VALUE, NOT_SUPPORTED};
+use crate::driver::status::{self, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED};
 use crate::driver::{
     Access, AllocationProperties, CONTEXT, Destructor, Handle, MulticastProperties, Out, Reply, Vendor,
     misuse, require, write_text,
@@ -36,6 +36,10 @@ struct LaunchConfig {
     stream: Handle,
     attributes: *const [u32; 18],
     count: u32,
+}
+
+fn device_of(context: Handle) -> usize {
+    context.wrapping_sub(FIRST_CONTEXT) as usize
 }
 
 fn word_op(op: &MemoryOperation) -> Reply<WordOp> {
@@ -73,8 +77,11 @@ crate::exports! {
     fn cuGetErrorName(code: i32, out: Out<*const c_char>) { out.set(status::describe(code)?) }
     fn cuGetErrorString(code: i32, out: Out<*const c_char>) { out.set(status::describe(code)?) }
 
-    fn cuDeviceGetCount(out: Out<i32>) { out.set(call.device_count()? as i32) }
-    fn cuDeviceGet(out: Out<i32>, ordinal: i32) { out.set(call.ordinal(ordinal)? as i32) }
+    fn cuDeviceGetCount(out: Out<i32>) { out.set(call.visible_devices()?.len() as i32) }
+    fn cuDeviceGet(out: Out<i32>, ordinal: i32) {
+        let device = call.visible_devices()?.nth(ordinal as usize);
+        out.set(device.ok_or_else(|| misuse(INVALID_DEVICE, "no such device"))? as i32)
+    }
     fn cuDeviceGetName(name: *mut u8, length: i32, device: i32) {
         write_text(name, length as usize, &call.info(device)?.name)
     }
@@ -86,7 +93,8 @@ crate::exports! {
     fn cuDeviceCanAccessPeer(out: Out<i32>, device: i32, peer: i32) { out.set(call.is_peer(device, peer)?.into()) }
     fn cuDeviceGetP2PAttribute(out: Out<i32>, which: u32, device: i32, peer: i32) {
         require(device != peer && matches!(which, 2 | 3), INVALID_VALUE, "the question is not about two peers")?;
-        out.set(call.is_peer(device, peer)?.into())
+        let link = call.link(device, peer)?;
+        out.set(if which == 2 { link.peer_access } else { link.native_atomics }.into())
     }
 
     fn cuDevicePrimaryCtxRetain(out: Out<Handle>, device: i32) {
@@ -108,6 +116,8 @@ crate::exports! {
         greatest.offer(-5);
         Ok(())
     }
+    fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) { call.enable_peer(device_of(peer) as i32, flags) }
+    fn cuCtxDisablePeerAccess(peer: Handle) { call.disable_peer(device_of(peer) as i32) }
     fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) { call.exchange_mode(mode) }
 
     fn cuMemAlloc_v2(out: Out<Address>, bytes: usize) { out.set(call.allocate(bytes)?) }
@@ -125,10 +135,6 @@ crate::exports! {
     fn cuMemHostGetDevicePointer_v2(out: Out<Address>, host: Address, flags: u32) {
         out.set(call.other_side(host, flags)?)
     }
-    fn cuPointerGetAttribute(out: Out<Address>, which: u32, address: Address) {
-        require(which == 4, NOT_SUPPORTED, "only the host's pointer is modelled")?;
-        out.set(call.other_side(address, 0)?)
-    }
 
     fn cuStreamCreateWithPriority(out: Out<Handle>, flags: u32, priority: i32) {
         out.set(call.create_stream(flags, priority)?)
@@ -142,10 +148,12 @@ crate::exports! {
         let ops: Reply<Vec<_>> = slice::from_raw_parts(ops, count as usize).iter().map(word_op).collect();
         call.word_ops(stream, &ops?)
     }
-    fn cuLaunchHostFunc(stream: Handle, function: Destructor, data: usize) {
-        call.host_function(stream, function, data)
-    }
     fn cuMemcpyAsync(to: Address, from: Address, bytes: usize, stream: Handle) { call.copy(stream, to, from, bytes) }
+    fn cuMemcpyPeerAsync(
+        to: Address, to_context: Handle, from: Address, from_context: Handle, bytes: usize, stream: Handle,
+    ) {
+        call.copy_between(stream, [(to, device_of(to_context)), (from, device_of(from_context))], bytes)
+    }
     fn cuMemsetD8Async(to: Address, value: u8, count: usize, stream: Handle) {
         call.fill(stream, to, Pattern::U8(value), count)
     }

@@ -3,12 +3,11 @@
 use std::ffi::c_char;
 use std::slice;
 
-use symgpu_hal::raw::{Address, DeviceInfo, Launch};
+use symgpu_hal::raw::{Address, DeviceInfo, Launch, LinkKind};
 
 use crate::driver::status::{self, INVALID_VALUE, NOT_SUPPORTED};
 use crate::driver::{
-    Access, AllocationProperties, DEVICE, Destructor, Handle, IpcHandle, LAST_ERROR, Out, Reply, Vendor,
-    require, setting, write_text,
+    DEVICE, Destructor, Handle, IpcHandle, LAST_ERROR, Out, Reply, Vendor, require, setting, write_text,
 };
 
 /// Its wavefronts are 32 wide, as the warps of the PTX are.
@@ -67,6 +66,10 @@ crate::exports! {
         write_text(properties.add(ARCHITECTURE_OFFSET), 256, &architecture)
     }
     fn hipDeviceCanAccessPeer(out: Out<i32>, device: i32, peer: i32) { out.set(call.is_peer(device, peer)?.into()) }
+    fn hipExtGetLinkTypeAndHopCount(device: i32, peer: i32, kind: Out<u32>, hops: Out<u32>) {
+        // The mock's NVLink stands for xGMI.
+        kind.set(if call.link(device, peer)?.kind == LinkKind::NvLink { 4 } else { 2 }).and(hops.set(1))
+    }
     fn hipDeviceEnablePeerAccess(peer: i32, flags: u32) { call.enable_peer(peer, flags) }
     fn hipDeviceGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) { least.set(1).and(greatest.set(-1)) }
     fn hipThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) { call.exchange_mode(mode) }
@@ -96,6 +99,7 @@ crate::exports! {
     }
     fn hipStreamDestroy(stream: Handle) { call.destroy_stream(stream) }
     fn hipStreamGetDevice(stream: Handle, out: Out<i32>) { out.set(call.device_of(stream)? as i32) }
+    fn hipStreamQuery(stream: Handle) { call.query_stream(stream) }
     fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32) { call.wait(stream, event, flags) }
     fn hipMemcpyAsync(to: Address, from: Address, bytes: usize, kind: u32, stream: Handle) {
         require(kind == 4, NOT_SUPPORTED, "only hipMemcpyDefault is modelled")?;
@@ -182,25 +186,4 @@ crate::exports! {
         out.set(call.open_ipc(&handle, flags)?)
     }
     fn hipIpcCloseMemHandle(address: Address) { call.close_ipc(address) }
-    fn hipMemCreate(out: Out<Handle>, bytes: usize, properties: Option<&AllocationProperties>, flags: u64) {
-        out.set(call.create(bytes, properties, flags)?)
-    }
-    fn hipMemRelease(handle: Handle) { call.release(handle) }
-    fn hipMemAddressReserve(out: Out<Address>, bytes: usize, alignment: usize, hint: Address, flags: u64) {
-        out.set(call.reserve(bytes, alignment, flags)?)
-    }
-    fn hipMemAddressFree(address: Address, bytes: usize) { call.unreserve(address, bytes) }
-    fn hipMemMap(address: Address, bytes: usize, offset: usize, handle: Handle, flags: u64) {
-        call.map(address, bytes, offset, handle, flags)
-    }
-    fn hipMemUnmap(address: Address, bytes: usize) { call.unmap(address, bytes) }
-    fn hipMemSetAccess(address: Address, bytes: usize, rights: *const Access, count: usize) {
-        call.set_access(address, bytes, slice::from_raw_parts(rights, count))
-    }
-    fn hipMemExportToShareableHandle(out: Out<i32>, handle: Handle, kind: u32, flags: u64) {
-        out.set(call.export(handle, kind, flags)?)
-    }
-    fn hipMemImportFromShareableHandle(out: Out<Handle>, descriptor: usize, kind: u32) {
-        out.set(call.import(descriptor, kind)?)
-    }
 }

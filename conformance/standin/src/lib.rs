@@ -7,6 +7,9 @@
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `SYMGPU_STANDIN_DEVICES` | how many devices there are | 8 |
+//! | `SYMGPU_TOPOLOGY` | how they are connected, as for the mock | `nvswitch` |
+//! | `SYMGPU_STANDIN_VISIBLE` | the one device that CUDA shows, as `CUDA_VISIBLE_DEVICES` would | all |
+//! | `SYMGPU_STANDIN_ISOLATED` | with 1, NVML and imports do not reach the others either, as in a cgroup | 0 |
 //! | `SYMGPU_STANDIN_VERSION` | the driver's version, as that vendor counts | CUDA 13.0, HIP 6.3 |
 //! | `SYMGPU_STANDIN_ARCHITECTURE` | the name that HIP's devices report | `gfx1100` |
 //! | `SYMGPU_STANDIN_NVRTC` | a real NVRTC, for source that has no committed PTX | `libnvrtc.so.12` |
@@ -20,6 +23,7 @@ mod cuda;
 mod driver;
 mod hip;
 mod network;
+mod nvml;
 
 /// Exports C functions. Each body sees `$call` and gives a [`driver::Reply`], which becomes the status.
 macro_rules! exports {

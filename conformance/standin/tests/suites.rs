@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use symgpu_conformance::{Job, Setup, Suite, Target, test_main};
 use symgpu_hal::{Error, ErrorKind, Platform, Result};
 
-use crate::rig::{CUDA_13, Driver, HIP_6_3, HIP_7_0, HIP_7_2};
+use crate::rig::{CUDA_13, Driver, HIP_6_3, HIP_7_2};
 
 const DEVICES: usize = 8;
 
@@ -17,7 +17,7 @@ impl Target for Driver {
     fn run(&self, setup: &Setup, job: Job) -> Result<()> {
         let outcome = job(&Platform::new(self.load()?));
         let complaints = match outcome {
-            Ok(()) if setup.checks => rig::complaints(*self, DEVICES),
+            Ok(()) if setup.checks => rig::complaints(DEVICES),
             _ => rig::report().misuses,
         };
         match complaints.is_empty() {
@@ -50,6 +50,5 @@ fn main() -> ExitCode {
         suite("hip6-processes", HIP_6_3, &shared).processes(true),
         suite("hip7", HIP_7_2, &["event", "graph", "kernel", "interop"]),
         suite("hip7-processes", HIP_7_2, &["heap"]).processes(true),
-        suite("hip7.0-processes", HIP_7_0, &["heap"]).processes(true).ranks(2),
     ])
 }

@@ -2,6 +2,8 @@
 
 use std::thread::{self, ThreadId};
 
+use symgpu_hal::raw::CopyEnd;
+
 use crate::flaw::*;
 
 flaws! {
@@ -21,16 +23,9 @@ flaws! {
         }
     }
 
-    CopiesStayOnTheirDevice(HashMap<Address, Ordinal>) caught by "device.5" {
-        fn allocate(&self, device: Ordinal, bytes: usize) -> Result<Address> {
-            self.inner().allocate(device, bytes).inspect(|&address| _ = self.state.lock().insert(address, device))
-        }
-
-        unsafe fn copy(&self, on: RawStream, to: Address, from: Address, bytes: usize, way: Direction) -> Result<()> {
-            if self.state.lock().get(&to).is_some_and(|&home| home != on.device) {
-                return Ok(());
-            }
-            self.inner().copy(on, to, from, bytes, way)
+    CopiesStayOnTheirDevice caught by "device.5", "topology.2" {
+        unsafe fn copy_across_devices(&self, _: RawStream, _: CopyEnd, _: CopyEnd, _: usize) -> Result<()> {
+            Ok(())
         }
     }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::card::{Card, Device};
 use crate::lifetime::{Cleanup, Turnstile};
-use crate::raw::{Backend, Host, Inspector, Ordinal, Wait};
+use crate::raw::{Backend, Host, Inspector, Link, Ordinal, Wait};
 use crate::stream::notifier::Notifier;
 use crate::{Error, Result};
 
@@ -102,6 +102,15 @@ impl Platform {
             let card = Arc::new(Card::open(self, ordinal)?);
             *slot = Arc::downgrade(&card);
             Ok(Device(card))
+        })
+    }
+
+    /// How `device` is connected to `peer`: the interconnect, peer access and native atomics.
+    #[track_caller]
+    pub fn link(&self, device: usize, peer: usize) -> Result<Link> {
+        self.call("Platform::link", || {
+            self.device(device.max(peer))?;
+            self.backend().link(device, peer)
         })
     }
 

@@ -3,8 +3,8 @@
 use std::any::Any;
 
 use super::{
-    DeviceInfo, DmaQueues, Events, Graphs, Heaps, Host, Inspector, Matmul, Memory, Modules, Multicast,
-    Network, Ordinal, Streams, SystemHost,
+    DeviceInfo, DmaQueues, Events, Graphs, Heaps, Host, Inspector, Link, LinkKind, Matmul, Memory, Modules,
+    Multicast, Network, Ordinal, Streams, SystemHost, Uuid,
 };
 use crate::Result;
 
@@ -46,6 +46,22 @@ pub unsafe trait Backend:
     /// Whether kernels on `device` can load, store and use atomics in segments of `peer`.
     fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Result<bool> {
         Ok(device == peer)
+    }
+
+    /// How `device` is connected to `peer`.
+    ///
+    /// The default follows [`can_access_peer`](Self::can_access_peer). A backend overrides it if it knows the
+    /// interconnect, or if it has links with peer access and no atomics.
+    fn link(&self, device: Ordinal, peer: Ordinal) -> Result<Link> {
+        let reaches = self.can_access_peer(device, peer)?;
+        Ok(if device == peer { Link::SAME } else { Link::new(LinkKind::Unknown, reaches, reaches) })
+    }
+
+    /// How `device` is connected to a device that is hidden from this process, as by `CUDA_VISIBLE_DEVICES`.
+    ///
+    /// With `None`, a team tries peer access and does not rely on native atomics.
+    fn link_to_hidden(&self, _device: Ordinal, _peer: Uuid) -> Option<Link> {
+        None
     }
 
     /// The clock, the threads and the blocking that the safe layer uses. A simulator replaces them.

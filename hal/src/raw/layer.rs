@@ -92,6 +92,8 @@ layer! {
         fn device_count() -> usize;
         fn device_info(device: Ordinal) -> Result<DeviceInfo>;
         fn can_access_peer(device: Ordinal, peer: Ordinal) -> Result<bool>;
+        fn link(device: Ordinal, peer: Ordinal) -> Result<Link>;
+        fn link_to_hidden(device: Ordinal, peer: Uuid) -> Option<Link>;
         fn host() -> &dyn Host;
         fn inspector() -> Option<&dyn Inspector>;
     }
@@ -108,9 +110,11 @@ layer! {
         fn create_stream(device: Ordinal, priority: Priority) -> Result<RawStream>;
         fn is_short_of_streams(device: Ordinal) -> bool;
         fn make_room_for_streams(device: Ordinal) -> Result<()>;
+        fn set_direct_copies(device: Ordinal, peer: Ordinal, enabled: bool) -> Result<bool>;
         unsafe fn destroy_stream(stream: RawStream) -> Result<()>;
         unsafe fn copy(stream: RawStream, to: Address, from: Address, bytes: usize, direction: Direction)
             -> Result<()>;
+        unsafe fn copy_across_devices(stream: RawStream, to: CopyEnd, from: CopyEnd, bytes: usize) -> Result<()>;
         unsafe fn fill(stream: RawStream, to: Address, pattern: Pattern, count: usize) -> Result<()>;
         unsafe fn word_ops(stream: RawStream, ops: &[WordOp]) -> Result<()>;
         unsafe fn adopt_stream(device: Ordinal, native: u64) -> Result<RawStream>;

@@ -60,6 +60,8 @@ pub unsafe trait Memory {
 
     /// Pins whole pages that the caller has mapped, such as memory shared between processes.
     ///
+    /// The first call on a device may load a module, and so wait for running kernels.
+    ///
     /// # Safety
     ///
     /// The pages stay mapped and writable until [`unpin`](Self::unpin).

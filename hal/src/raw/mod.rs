@@ -31,6 +31,7 @@ mod modules;
 mod multicast;
 mod network;
 mod streams;
+mod topology;
 
 pub use backend::*;
 pub use clock::Polling;
@@ -49,6 +50,7 @@ pub use modules::*;
 pub use multicast::*;
 pub use network::*;
 pub use streams::*;
+pub use topology::*;
 
 fn lacks<T>(capability: &str) -> crate::Result<T> {
     Err(crate::Error::unsupported(format!("this backend has no {capability}")))

@@ -27,6 +27,27 @@ pub enum Direction {
     HostToHost,
 }
 
+/// One end of a copy that involves another device than the stream's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyEnd {
+    /// Where the range starts.
+    pub address: Address,
+    /// The device that it was allocated or mapped for, or `None` for pinned memory.
+    pub device: Option<Ordinal>,
+}
+
+impl Direction {
+    /// The direction of a copy between these ends.
+    pub fn between(to: CopyEnd, from: CopyEnd) -> Self {
+        match (from.device, to.device) {
+            (Some(_), Some(_)) => Self::DeviceToDevice,
+            (None, Some(_)) => Self::HostToDevice,
+            (Some(_), None) => Self::DeviceToHost,
+            (None, None) => Self::HostToHost,
+        }
+    }
+}
+
 /// The element that a fill repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pattern {
@@ -96,7 +117,11 @@ pub unsafe trait Streams {
     /// Its work is done, and the handle is not used again.
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
 
-    /// Queues a copy. Either end may be on another device.
+    /// Queues a copy between ranges that the stream's device can reach: its own memory, segments that are mapped
+    /// for it, and pinned memory.
+    ///
+    /// An end that `direction` puts on the device may lie in pages from [`pin`](super::Memory::pin), which is
+    /// where a team without peer access keeps its heap.
     ///
     /// # Safety
     ///
@@ -109,6 +134,30 @@ pub unsafe trait Streams {
         bytes: usize,
         direction: Direction,
     ) -> Result<()>;
+
+    /// Queues a copy of which one end or both belong to another device. It works without peer access too.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), which the default calls.
+    unsafe fn copy_across_devices(
+        &self,
+        stream: RawStream,
+        to: CopyEnd,
+        from: CopyEnd,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(stream, to.address, from.address, bytes, Direction::between(to, from)) }
+    }
+
+    /// Makes the copies that `device` makes to and from `peer` use peer access, or stop using it. Returns whether
+    /// they use it now.
+    ///
+    /// The safe layer switches it on before the first such copy, tests it, and switches it off if the data is wrong.
+    fn set_direct_copies(&self, _device: Ordinal, _peer: Ordinal, _enabled: bool) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Queues a fill of `count` elements of device or segment memory.
     ///

@@ -35,6 +35,10 @@ impl Stream {
             self.check_usage(&usage)?;
             return self.copy_through_device(to, from);
         }
+        if let Some(ends) = self.ends_across_devices(to, from) {
+            self.check_usage(&usage)?;
+            return self.copy_across_devices(&usage, ends, to.len());
+        }
         self.enqueue(&usage, |backend, stream| {
             if to.is_empty() {
                 return Ok(());

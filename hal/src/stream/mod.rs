@@ -8,6 +8,7 @@ mod future;
 mod graph;
 mod lanes;
 pub(crate) mod notifier;
+mod peer_copy;
 mod queue;
 mod transfer;
 

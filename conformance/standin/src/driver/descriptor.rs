@@ -12,21 +12,21 @@ use symgpu_hal::raw::Exported;
 
 use super::status::{INVALID_VALUE, Reply, misuse};
 
-pub(super) struct Parcel {
+pub(super) struct Export {
     pub is_group: bool,
     pub bytes: usize,
     pub exported: Exported,
 }
 
-pub(super) fn pack(parcel: &Parcel) -> Reply<OwnedFd> {
+pub(super) fn pack(export: &Export) -> Reply<OwnedFd> {
     let (sender, receiver) = socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    send(sender.as_fd(), parcel).map(|()| receiver)
+    send(sender.as_fd(), export).map(|()| receiver)
 }
 
-pub(super) fn send(sender: BorrowedFd<'_>, parcel: &Parcel) -> Reply {
+pub(super) fn send(sender: BorrowedFd<'_>, export: &Export) -> Reply {
     let message =
-        [&[parcel.is_group.into()][..], &parcel.bytes.to_ne_bytes(), &parcel.exported.bytes].concat();
-    let descriptors: Vec<_> = parcel.exported.descriptor.iter().map(AsFd::as_fd).collect();
+        [&[export.is_group.into()][..], &export.bytes.to_ne_bytes(), &export.exported.bytes].concat();
+    let descriptors: Vec<_> = export.exported.descriptor.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
@@ -34,7 +34,7 @@ pub(super) fn send(sender: BorrowedFd<'_>, parcel: &Parcel) -> Reply {
     Ok(())
 }
 
-pub(super) fn receive(descriptor: BorrowedFd<'_>) -> Reply<Parcel> {
+pub(super) fn receive(descriptor: BorrowedFd<'_>) -> Reply<Export> {
     let foreign = || misuse(INVALID_VALUE, "the descriptor is not an exported allocation");
     let mut message = [0; 512];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -49,5 +49,5 @@ pub(super) fn receive(descriptor: BorrowedFd<'_>) -> Reply<Parcel> {
     let (&is_group, rest) = message[..length].split_first().ok_or_else(foreign)?;
     let (bytes, rest) = rest.split_first_chunk().ok_or_else(foreign)?;
     let exported = Exported { bytes: rest.to_vec(), descriptor };
-    Ok(Parcel { is_group: is_group != 0, bytes: usize::from_ne_bytes(*bytes), exported })
+    Ok(Export { is_group: is_group != 0, bytes: usize::from_ne_bytes(*bytes), exported })
 }

@@ -1,4 +1,4 @@
-//! HIP's fine-grained allocations, peer access to them, and their handles for other processes.
+//! HIP's fine-grained allocations, and their handles for other processes.
 
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -8,8 +8,9 @@ use std::sync::Once;
 use std::{io, process, thread};
 
 use symgpu_hal::raw::{Address, Heaps, RawSegment, Sharing};
+use symgpu_mock::internal::VirtualAddresses;
 
-use super::descriptor::{self, Parcel};
+use super::descriptor::{self, Export};
 use super::memory::{Origin, Range, range_of, take_range};
 use super::status::*;
 use super::virtual_memory::{GRANULARITY, Object, Physical};
@@ -39,7 +40,7 @@ fn answer(mut importer: UnixStream) -> Option<()> {
     // SAFETY: `physical` keeps the segment.
     let exported = unsafe { MOCK.export_segment(segment) }.ok()?;
     drop(physical);
-    descriptor::send(importer.as_fd(), &Parcel { is_group: false, bytes, exported }).ok()
+    descriptor::send(importer.as_fd(), &Export { is_group: false, bytes, exported }).ok()
 }
 
 pub(super) fn serve_importers() {
@@ -76,23 +77,6 @@ impl Call {
         )
     }
 
-    pub fn enable_peer(self, peer: i32, flags: u32) -> Reply {
-        let device = self.current()?;
-        require(flags == 0, INVALID_VALUE, "the flags must be 0")?;
-        require(self.is_peer(device as i32, peer)?, INVALID_DEVICE, "that device is no peer")?;
-        let mut addresses = OBJECTS.addresses.lock();
-        if !addresses.peers.insert((device, peer as usize)) {
-            return Err(PEER_ALREADY_ENABLED.into());
-        }
-        let mut ranges = addresses.ranges.iter_mut();
-        ranges.try_for_each(|(&address, range)| match range.origin {
-            Origin::FineGrained | Origin::Opened if range.owner == peer as usize => {
-                range.grant(address, device)
-            }
-            _ => Ok(()),
-        })
-    }
-
     pub fn ipc_handle(self, address: Address) -> Reply<IpcHandle> {
         require(
             fine_grained(address).is_some(),
@@ -115,8 +99,8 @@ impl Call {
             exporter.write_all(&handle.address.to_ne_bytes()).ok()?;
             descriptor::receive(exporter.as_fd()).ok()
         };
-        let Parcel { bytes, exported, .. } = ask().ok_or(INVALID_VALUE)?;
-        // SAFETY: the parcel came from `answer`.
+        let Export { bytes, exported, .. } = ask().ok_or(INVALID_VALUE)?;
+        // SAFETY: the export came from `answer`.
         place(unsafe { MOCK.import_segment(self.current()?, bytes, &exported) }?, bytes, Origin::Opened)
     }
 

@@ -100,7 +100,8 @@ impl Call {
     pub fn allocate(self, bytes: usize) -> Reply<Address> {
         let device = self.current_outside_capture()?;
         require(bytes > 0, INVALID_VALUE, "the size is 0")?;
-        Ok(add_range(MOCK.allocate(device, bytes)?, bytes, Origin::Device, device))
+        let address = add_range(MOCK.allocate(device, bytes)?, bytes, Origin::Device, device);
+        OBJECTS.addresses.lock().grant_to_peers(address, device).map(|()| address)
     }
 
     pub fn free(self, address: Address) -> Reply {

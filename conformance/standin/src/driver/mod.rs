@@ -6,6 +6,7 @@ mod ipc;
 mod memory;
 mod modules;
 mod multicast;
+mod peers;
 pub(crate) mod status;
 mod streams;
 mod table;
@@ -13,6 +14,7 @@ mod virtual_memory;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
@@ -168,6 +170,12 @@ impl Call {
         if *DEVICES == 0 { Err(NO_DEVICE.into()) } else { Ok(*DEVICES) }
     }
 
+    /// The devices that CUDA enumerates. A device's handle is its number in the whole machine.
+    pub fn visible_devices(self) -> Reply<Range<usize>> {
+        let all = 0..self.device_count()?;
+        Ok(setting("VISIBLE").map_or(all, |device| device..device + 1))
+    }
+
     pub fn ordinal(self, device: i32) -> Reply<Ordinal> {
         require((0..self.device_count()? as i32).contains(&device), INVALID_DEVICE, "no such device")?;
         Ok(device as Ordinal)
@@ -175,11 +183,6 @@ impl Call {
 
     pub fn info(self, device: i32) -> Reply<DeviceInfo> {
         Ok(MOCK.device_info(self.ordinal(device)?)?)
-    }
-
-    /// Both drivers say that a device is no peer of itself.
-    pub fn is_peer(self, device: i32, peer: i32) -> Reply<bool> {
-        Ok(device != peer && MOCK.can_access_peer(self.ordinal(device)?, self.ordinal(peer)?)?)
     }
 
     /// The calling thread's device.

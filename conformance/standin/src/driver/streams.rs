@@ -2,24 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::thread;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use symgpu_hal::raw::{
-    Address, Direction, Events, Memory, Ordinal, Pattern, Priority, RawEvent, RawPinned, RawStream, Streams,
-    WordOp,
+    Address, Direction, Events, Ordinal, Pattern, Priority, RawEvent, RawStream, Streams, WordOp,
 };
 
-use super::capture::{Destructor, Mark};
+use super::capture::Mark;
 use super::memory::range_of;
 use super::status::*;
 use super::{Call, Handle, MOCK, OBJECTS, Vendor};
 
 const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
-const GATES: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Event {
@@ -72,8 +67,11 @@ impl Call {
 
     pub fn query_stream(self, stream: Handle) -> Reply {
         require(!self.is_capturing(stream)?, CAPTURE_UNSUPPORTED, "the stream is capturing")?;
-        let marker = Marker::on(self.stream(stream)?)?;
-        if marker.is_reached()? { Ok(()) } else { Err(NOT_READY.into()) }
+        if symgpu_mock::internal::is_idle(&MOCK, self.stream(stream)?) {
+            Ok(())
+        } else {
+            Err(NOT_READY.into())
+        }
     }
 
     pub fn copy(self, stream: Handle, to: Address, from: Address, bytes: usize) -> Reply {
@@ -97,6 +95,28 @@ impl Call {
         })
     }
 
+    /// The driver routes it between any two devices, through the host if need be.
+    pub fn copy_between(self, stream: Handle, ends: [(Address, Ordinal); 2], bytes: usize) -> Reply {
+        require(
+            !self.is_capturing(stream)?,
+            CAPTURE_UNSUPPORTED,
+            "a copy between contexts cannot be captured",
+        )?;
+        for (address, device) in ends {
+            let range = range_of(address, bytes)?;
+            require(
+                !range.is_host() && range.owner == device,
+                INVALID_VALUE,
+                "the memory is not that context's",
+            )?;
+        }
+        let [(to, _), (from, _)] = ends;
+        // SAFETY: both ranges are live.
+        self.enqueue(stream, |stream| {
+            Ok(unsafe { MOCK.copy(stream, to, from, bytes, Direction::DeviceToDevice) }?)
+        })
+    }
+
     pub fn fill(self, stream: Handle, to: Address, pattern: Pattern, count: usize) -> Reply {
         self.enqueue(stream, |stream| {
             require_access(stream, to, pattern.width(), count)?;
@@ -112,33 +132,6 @@ impl Call {
             }
             // SAFETY: the words are live.
             Ok(ops.chunks(128).try_for_each(|ops| unsafe { MOCK.word_ops(stream, ops) })?)
-        })
-    }
-
-    /// The stream waits at a gate, which a thread opens once it has run the function.
-    pub fn host_function(self, stream: Handle, function: Destructor, data: usize) -> Reply {
-        static WORDS: LazyLock<RawPinned> =
-            LazyLock::new(|| MOCK.allocate_pinned(0, 8 * GATES).expect("no memory"));
-        static TICKETS: AtomicU64 = AtomicU64::new(1);
-        require(!self.is_capturing(stream)?, NOT_SUPPORTED, "host functions in graphs are not modelled")?;
-        let ticket = TICKETS.fetch_add(1, SeqCst);
-        let gate = WORDS.address + ticket % GATES as u64 * 8;
-        self.enqueue(stream, |stream| {
-            let marker = Marker::on(stream)?;
-            // SAFETY: the gate is never freed, and the caller vouches for the function.
-            unsafe {
-                MOCK.word_ops(stream, &[WordOp::WaitEqual(gate, ticket)])?;
-                thread::spawn(move || {
-                    while let Ok(reached) = marker.is_reached() {
-                        if reached {
-                            function(data);
-                            return AtomicU64::from_ptr(gate as *mut u64).store(ticket, SeqCst);
-                        }
-                        thread::sleep(Duration::from_micros(200));
-                    }
-                });
-            }
-            Ok(())
         })
     }
 
@@ -227,11 +220,6 @@ impl Marker {
         // SAFETY: both are live.
         unsafe { MOCK.record_event(marker.0, stream) }?;
         Ok(marker)
-    }
-
-    fn is_reached(&self) -> Reply<bool> {
-        // SAFETY: the event is live.
-        Ok(unsafe { MOCK.query_event(self.0) }?)
     }
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use symgpu_hal::raw::{Address, Heaps, Multicast, Ordinal, RawMulticast, RawSegment, Sharing};
+use symgpu_mock::internal::VirtualAddresses;
 
 use super::memory::{Origin, Range, range_of, take_range};
 use super::status::*;
-use super::{Call, Handle, MOCK, OBJECTS, Vendor, descriptor, multicast};
+use super::{Call, Handle, MOCK, OBJECTS, descriptor, multicast, setting};
 
 pub(super) const GRANULARITY: usize = 2 << 20;
 const POSIX_DESCRIPTOR: u32 = 1;
@@ -75,12 +76,9 @@ impl Drop for Physical {
 impl Range {
     pub fn grant(&mut self, address: Address, device: Ordinal) -> Reply {
         if let Some(physical) = self.physical.as_ref().filter(|_| !self.access.contains(&device)) {
-            // SAFETY: the object is live, and the address was reserved for it.
-            unsafe {
-                match physical.object {
-                    Object::Segment(segment) => MOCK.map_segment_at(segment, self.bytes, device, address),
-                    Object::Group(group) => MOCK.map_multicast_at(group, self.bytes, device, address),
-                }
+            match physical.object {
+                Object::Segment(segment) => MOCK.map_segment_at(segment, self.bytes, device, address),
+                Object::Group(group) => MOCK.map_multicast_at(group, self.bytes, device, address),
             }?;
             self.access.push(device);
         }
@@ -125,15 +123,7 @@ impl Call {
 
     fn placement(self, properties: Option<&AllocationProperties>) -> Reply<(Ordinal, Sharing)> {
         let properties = properties.ok_or_else(|| misuse(INVALID_VALUE, "the properties are null"))?;
-        match (self.vendor, properties.kind) {
-            (Vendor::Cuda, 1) => {}
-            (Vendor::Hip, 0x4000_0000) if self.is_hip_before(7, 0) => return Err(INVALID_VALUE.into()),
-            (Vendor::Hip, 0x4000_0000) => {}
-            (Vendor::Hip, 1) => {
-                return Err(misuse(NOT_SUPPORTED, "such memory is not coherent while kernels run"));
-            }
-            _ => return Err(misuse(INVALID_VALUE, "the kind of allocation is unknown")),
-        }
+        require(properties.kind == 1, INVALID_VALUE, "the kind of allocation is unknown")?;
         let rest_is_zero = properties.windows_metadata == 0 && properties.flags == [0; 4];
         require(rest_is_zero, INVALID_VALUE, "the unused properties are not zero")?;
         Ok((self.located(&properties.location)?, sharing_of(properties.handle_types.into())?))
@@ -242,30 +232,25 @@ impl Call {
                 Object::Group(group) => (true, MOCK.export_multicast(group)?),
             }
         };
-        Ok(descriptor::pack(&descriptor::Parcel { is_group, bytes: physical.bytes, exported })?.into_raw_fd())
+        Ok(descriptor::pack(&descriptor::Export { is_group, bytes: physical.bytes, exported })?.into_raw_fd())
     }
 
-    /// `argument` is the descriptor itself, or for HIP before 7.1 a pointer to it.
-    pub unsafe fn import(self, argument: usize, kind: u32) -> Reply<Handle> {
+    pub unsafe fn import(self, descriptor: usize, kind: u32) -> Reply<Handle> {
         require(kind == POSIX_DESCRIPTOR, NOT_SUPPORTED, "the kind of handle is not a descriptor")?;
-        let is_pointer = argument >= 1 << 30;
-        require(
-            is_pointer == self.is_hip_before(7, 1),
-            INVALID_VALUE,
-            "the descriptor is passed the wrong way",
-        )?;
-        // SAFETY: the caller's pointer is valid, and its descriptor is open.
-        let parcel = descriptor::receive(unsafe {
-            BorrowedFd::borrow_raw(if is_pointer { *(argument as *const i32) } else { argument as i32 })
-        })?;
+        require(descriptor < 1 << 30, INVALID_VALUE, "the descriptor is not passed by value")?;
+        if setting("ISOLATED") == Some(1) {
+            return Err(INVALID_DEVICE.into());
+        }
+        // SAFETY: the caller's descriptor is open.
+        let export = descriptor::receive(unsafe { BorrowedFd::borrow_raw(descriptor as i32) })?;
         let device = self.current()?;
-        // SAFETY: the parcel came from `export`.
+        // SAFETY: the export came from `export`.
         let object = unsafe {
-            match parcel.is_group {
-                true => Object::Group(MOCK.import_multicast(device, &parcel.exported)?),
-                false => Object::Segment(MOCK.import_segment(device, parcel.bytes, &parcel.exported)?),
+            match export.is_group {
+                true => Object::Group(MOCK.import_multicast(device, &export.exported)?),
+                false => Object::Segment(MOCK.import_segment(device, export.bytes, &export.exported)?),
             }
         };
-        Ok(OBJECTS.physical.insert(Physical::new(object, parcel.bytes, Sharing::Machine)))
+        Ok(OBJECTS.physical.insert(Physical::new(object, export.bytes, Sharing::Machine)))
     }
 }

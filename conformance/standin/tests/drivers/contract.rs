@@ -10,7 +10,7 @@ use symgpu_kernels::{Communicator, Reduce};
 use symgpu_team::TeamOptions;
 
 use crate::child::on_each;
-use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_0, HIP_7_2, function};
+use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_2, function};
 
 /// Calls a function of the stand-in whose parameters all fit a register.
 unsafe fn call(name: &str, [a, b, c, d, e]: [u64; 5]) -> i32 {
@@ -74,17 +74,6 @@ fn the_stand_in_notices_broken_preconditions() {
     });
 }
 
-#[test]
-fn the_stand_in_notices_the_wrong_way_to_pass_a_descriptor() {
-    on_each(&[HIP_6_3, HIP_7_0, HIP_7_2], &[], |driver| {
-        let descriptor = 0i32;
-        let wrong = if driver == HIP_7_2 { (&raw const descriptor) as u64 } else { 3 };
-        // SAFETY: the call is refused.
-        assert_eq!(unsafe { call("hipMemImportFromShareableHandle", [0, wrong, 1, 0, 0]) }, 1);
-        assert!(rig::report().misuses[0].contains("the wrong way"));
-    });
-}
-
 /// Runs `body` with no context current, and then with that of a device which it does not use.
 fn keeps_the_context(driver: Driver, mut body: impl FnMut()) {
     // SAFETY: the calls only read and set this thread's state.
@@ -133,7 +122,7 @@ fn a_thread_keeps_its_context_while_it_uses_and_drops_what_another_made() {
     on_each(&[CUDA_13, HIP_6_3], &[], |driver| {
         let platform = Platform::new(driver.load().unwrap());
         keeps_the_context(driver, || work(&platform).unwrap());
-        assert_eq!(rig::complaints(driver, 1), [""; 0]);
+        assert_eq!(rig::complaints(1), [""; 0]);
     });
 }
 

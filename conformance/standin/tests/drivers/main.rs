@@ -3,6 +3,7 @@
 mod bad_input;
 mod child;
 mod contract;
+mod copies;
 mod network;
 mod proxy;
 mod rig;

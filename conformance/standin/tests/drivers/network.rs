@@ -30,7 +30,7 @@ fn on_machines(body: impl Fn(Team, &Team) -> Result<()> + Sync) {
         };
         Team::threads(&platform, RANKS, rank).unwrap();
         platform.settle(Duration::from_secs(20)).unwrap();
-        assert_eq!(rig::complaints(driver, 1 + RANKS), [""; 0]);
+        assert_eq!(rig::complaints(1 + RANKS), [""; 0]);
         let calls = rig::report().calls;
         assert_eq!(calls["ncclCommAbort"], calls["ncclCommInitRankConfig"]);
     });

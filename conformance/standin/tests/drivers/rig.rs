@@ -21,11 +21,7 @@ pub enum Driver {
 }
 
 pub const CUDA_13: Driver = Driver::Cuda(13_000);
-/// It shares segments through `hipIpc`.
 pub const HIP_6_3: Driver = Driver::Hip(60_342_134);
-/// It shares virtual memory, and takes a pointer to the descriptor.
-pub const HIP_7_0: Driver = Driver::Hip(70_051_831);
-/// It shares virtual memory, and takes the descriptor.
 pub const HIP_7_2: Driver = Driver::Hip(70_226_015);
 
 /// Cargo puts the shared library beside the tests.
@@ -44,7 +40,7 @@ impl Driver {
     /// What a process needs for [`load`](Self::load) to find the stand-in.
     pub fn environment(self) -> Vec<(String, OsString)> {
         let (Self::Cuda(version) | Self::Hip(version)) = self;
-        let libraries = ["CUDA", "NVRTC", "HIP", "HIPRTC", "COMGR", "CUBLASLT", "HIPBLASLT"];
+        let libraries = ["CUDA", "NVML", "NVRTC", "HIP", "HIPRTC", "COMGR", "CUBLASLT", "HIPBLASLT"];
         let libraries = libraries.map(|name| (format!("SYMGPU_{name}_LIBRARY"), library_path().into()));
         let settings = [
             ("SYMGPU_STANDIN_VERSION", version.to_string()),
@@ -104,15 +100,13 @@ pub fn report() -> Report {
 }
 
 /// Waits for the safe layer's own thread to free what was dropped. Any misuse, and any object that stays, is
-/// a complaint. The ROCm backend keeps one module on each device that has used it.
-pub fn complaints(driver: Driver, devices: usize) -> Vec<String> {
+/// a complaint. Each backend keeps one module on each device that has used it.
+pub fn complaints(devices: usize) -> Vec<String> {
     let (start, mut complaints) = (Instant::now(), Vec::new());
     loop {
         let Report { misuses, mut live, .. } = report();
         complaints.extend(misuses);
-        live.retain(|kind, count| {
-            !(matches!(driver, Driver::Hip(_)) && kind == "modules" && *count <= devices)
-        });
+        live.retain(|kind, count| kind != "modules" || *count > devices);
         if live.is_empty() || start.elapsed() > Duration::from_secs(10) {
             complaints.extend(live.iter().map(|(kind, count)| format!("leaked {kind}: {count}")));
             return complaints;

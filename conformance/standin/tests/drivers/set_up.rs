@@ -11,7 +11,7 @@ use symgpu_hal::{ErrorKind, Platform, Result};
 use symgpu_team::{MulticastBuffer, MulticastMode, MulticastOptions, Team, TeamId, TeamOptions};
 
 use crate::child::{Child, serve};
-use crate::rig::{self, CUDA_13, Driver, HIP_6_3, HIP_7_2};
+use crate::rig::{self, CUDA_13, Driver, HIP_6_3};
 
 const RANKS: usize = 2;
 const UNKNOWN: i32 = 999;
@@ -67,9 +67,9 @@ fn work(task: Task) -> Answer {
     rig::fail(&task.fault.0, task.fault.1, UNKNOWN);
     let first = attempt(&task, task.ids[0]);
     let report = rig::report();
-    let mut complaints = rig::complaints(task.driver, RANKS);
+    let mut complaints = rig::complaints(RANKS);
     let second = attempt(&task, task.ids[1]);
-    complaints.extend(rig::complaints(task.driver, RANKS));
+    complaints.extend(rig::complaints(RANKS));
     Answer { first, report, second, complaints }
 }
 
@@ -169,12 +169,6 @@ fn hip_threads() {
 
 #[test]
 #[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
-fn hip_processes_through_ipc() {
+fn hip_processes() {
     sweep(HIP_6_3, PROCESSES, &["hipIpcGetMemHandle", "hipIpcOpenMemHandle"]);
-}
-
-#[test]
-#[ignore = "it starts hundreds of processes; CI runs it in a step of its own"]
-fn hip_processes_through_descriptors() {
-    sweep(HIP_7_2, PROCESSES, &["hipMemCreate", "hipMemImportFromShareableHandle", "hipMemSetAccess"]);
 }

@@ -1,4 +1,4 @@
-//! Kernels that start while the one ahead of them ends: CUDA's programmatic dependent launch.
+//! Programmatic dependent launch (PDL), behind `Launch::early_start`: a kernel starts while the one before it ends.
 
 use std::borrow::Cow;
 
@@ -11,19 +11,19 @@ pub(crate) const DRIVER: i32 = 12_030;
 /// The first version of PTX that knows the target.
 const PTX_VERSION: (u32, u32) = (7, 8);
 
-/// For older targets, kernels leave `griddepcontrol` and other newer instructions behind this.
-const DORMANT: &str = "// from sm_90 on: ";
+/// PTX for older targets keeps `griddepcontrol` and other sm_90 instructions in comments that start with this.
+const SM_90_PREFIX: &str = "// from sm_90 on: ";
 
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, switched on.
 pub(crate) const ATTRIBUTE: LaunchAttribute = LaunchAttribute { id: 6, padding: 0, value: 1, unused: [0; 7] };
 
-/// Raises PTX with dormant instructions to sm_90 and wakes them, so that one text serves every card.
-pub(crate) fn awakened(image: &[u8]) -> Cow<'_, [u8]> {
-    let raised = str::from_utf8(image).ok().filter(|ptx| ptx.contains(DORMANT)).and_then(raise);
-    raised.map_or(Cow::Borrowed(image), |ptx| Cow::Owned(ptx.into_bytes()))
+/// Retargets such PTX to sm_90 and uncomments those instructions, so that one text serves every GPU.
+pub(crate) fn enabled_in(image: &[u8]) -> Cow<'_, [u8]> {
+    let retargeted = str::from_utf8(image).ok().filter(|ptx| ptx.contains(SM_90_PREFIX)).and_then(retarget);
+    retargeted.map_or(Cow::Borrowed(image), |ptx| Cow::Owned(ptx.into_bytes()))
 }
 
-fn raise(ptx: &str) -> Option<String> {
+fn retarget(ptx: &str) -> Option<String> {
     let directive = |name| ptx.lines().find_map(|line| line.strip_prefix(name)).map(str::trim_end);
     let (major, minor) = directive(".version ")?.split_once('.')?;
     let target = directive(".target sm_")?;
@@ -31,30 +31,30 @@ fn raise(ptx: &str) -> Option<String> {
     let fits = (major.parse().ok()?, minor.parse().ok()?) >= PTX_VERSION
         && (70..=TARGET).contains(&target.parse().ok()?);
     let (old, new) = (format!("\n.target sm_{target}"), format!("\n.target sm_{TARGET}"));
-    fits.then(|| ptx.replacen(&old, &new, 1).replace(DORMANT, ""))
+    fits.then(|| ptx.replacen(&old, &new, 1).replace(SM_90_PREFIX, ""))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::awakened;
+    use super::enabled_in;
 
     fn module(version: &str, target: &str, body: &str) -> Vec<u8> {
         format!(".version {version}\r\n.target {target}\r\n\t{body}\r\n").into_bytes()
     }
 
     #[test]
-    fn only_text_that_can_be_raised_is_changed() {
-        let dormant = "// from sm_90 on: griddepcontrol.wait;";
-        let awake = module("8.4", "sm_90", "griddepcontrol.wait;");
-        assert_eq!(*awakened(&module("8.4", "sm_70", dormant)), awake);
+    fn only_text_that_can_be_retargeted_is_changed() {
+        let commented = "// from sm_90 on: griddepcontrol.wait;";
+        let enabled = module("8.4", "sm_90", "griddepcontrol.wait;");
+        assert_eq!(*enabled_in(&module("8.4", "sm_70", commented)), enabled);
         for left_alone in [
-            module("7.7", "sm_70", dormant),
-            module("8.4", "sm_60", dormant),
-            module("8.4", "sm_70, debug", dormant),
+            module("7.7", "sm_70", commented),
+            module("8.4", "sm_60", commented),
+            module("8.4", "sm_70, debug", commented),
             module("8.4", "sm_70", "ret;"),
             b"\x7fELF\xff".to_vec(),
         ] {
-            assert_eq!(*awakened(&left_alone), left_alone);
+            assert_eq!(*enabled_in(&left_alone), left_alone);
         }
     }
 }
