@@ -1,7 +1,7 @@
 //! The manual's snippets word for word, each with what its page leaves out.
 #![allow(unused_imports, clippy::undocumented_unsafe_blocks, reason = "the snippets are copied as they are")]
 
-use symgpu::mock::{Call, Fault, OperationKind};
+use symgpu::mock::{Call, Fault, Operation, OperationKind, Traffic};
 use symgpu::prelude::*;
 use symgpu::*;
 
@@ -308,6 +308,21 @@ fn mock_log() -> Result<()> {
     run.into_result()?;
     assert_eq!(launches, 2);
     Ok(())
+}
+
+#[test]
+fn mock_traffic() -> Result<()> {
+    let run = Mock::new().ranks(2).record(|team| {
+        let stream = team.device().stream()?;
+        let (mut sums, values) = (stream.alloc::<f32>(256)?, stream.zeros::<f32>(256)?);
+        Communicator::new(&team)?.all_reduce(&stream, &mut sums, &values, Reduce::Sum)?;
+        stream.synchronize()
+    })?;
+    let reduction = run.log().iter().filter(|entry| entry.call == "Communicator::all_reduce");
+    let busiest = Operation::total_traffic(reduction).iter().map(Traffic::link_bytes).max();
+    // With the LL protocol, half of each packet is its flag.
+    assert!((1024..2304).contains(&busiest.unwrap()), "{busiest:?}");
+    run.into_result().map(drop)
 }
 
 #[test]
