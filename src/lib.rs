@@ -81,8 +81,8 @@ pub use symgpu_mpi as mpi;
 pub use symgpu_rocm as rocm;
 pub use symgpu_team::{
     AllocOptions, Bootstrap, DmaOptions, DmaQueue, DmaQueues, Engine, Grid, HeapUsage, Job, MAX_RANKS,
-    Member, Multicast, MulticastBuffer, MulticastMode, MulticastOptions, Signal, SymmetricBuffer, Team,
-    TeamId, TeamOptions, Transport, bootstrap_fn,
+    Member, Multicast, MulticastBuffer, MulticastMode, MulticastOptions, NodeTransport, Signal,
+    SymmetricBuffer, Team, TeamId, TeamOptions, Transport, bootstrap_fn,
 };
 #[doc(no_inline)]
 pub use {bytemuck, half};

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use serde::Serialize;
-use symgpu::{Algorithm, Backend, Collective, DataType, Job, Platform, Reduce, Team, TeamOptions};
+use symgpu::{
+    Algorithm, Backend, Collective, DataType, Job, NodeTransport, Platform, Reduce, Team, TeamOptions,
+};
 use symgpu_benches::{Op, Row, Series, Size, Sweep, plot};
 
 use crate::failure::{Failure, Outcome, OutputFile};
@@ -98,7 +100,7 @@ pub fn run(args: &Args) -> Outcome {
     let (json, svg) = (reserve(&args.json)?, reserve(&args.plot)?);
 
     let ranks = args.target.ranks.map_or_else(|| default_ranks(&args.target, &platform), usize::from);
-    let mut options = TeamOptions::new();
+    let mut options = TeamOptions::new().transport(args.target.transport);
     if !args.target.devices.is_empty() {
         options = options.devices(args.target.devices.iter().copied());
     }
@@ -229,5 +231,9 @@ fn placement(team: &Team) -> String {
     } else {
         "with a device each"
     };
-    format!("{} ranks as {kind} {caveat}", team.size())
+    let transport = match team.transport() {
+        NodeTransport::Host => format!(", through host memory ({})", team.transport_reason()),
+        _ => String::new(),
+    };
+    format!("{} ranks as {kind} {caveat}{transport}", team.size())
 }

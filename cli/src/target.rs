@@ -1,6 +1,6 @@
 //! The flags that say where ranks run.
 
-use symgpu::{Backend, Platform};
+use symgpu::{Backend, NodeTransport, Platform};
 
 use crate::failure::Failure;
 
@@ -18,6 +18,9 @@ pub struct Target {
     /// The devices that ranks take in turn, such as 0,2 [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = device_number)]
     pub devices: Vec<usize>,
+    /// How ranks reach each other: auto, peer (device memory) or host (shared host memory)
+    #[arg(long, value_name = "T", default_value = "auto")]
+    pub transport: NodeTransport,
 }
 
 fn device_number(text: &str) -> Result<usize, &'static str> {

@@ -9,7 +9,19 @@ SYMGPU_KERNEL void put_with_signal(u8* to, const u8* from, u64 bytes, u64* word,
   admit_next_kernel();
   detail::copy_share(to, from, bytes, threadIdx.x, blockDim.x);
   __syncthreads();
-  if (threadIdx.x == 0) detail::update(word, op, value);
+  if (threadIdx.x != 0) return;
+  if (op == SignalOp::Add) {
+    fetch_add_release(word, value);
+  } else {
+    signal_set(word, value);
+  }
+}
+
+// As `put_with_signal` with an add, for a team that has no native atomics.
+SYMGPU_KERNEL void put_with_locked_add(Team team, u8* to, const u8* from, u64 bytes, Symmetric<u64> word, u64 value,
+                                       u32 peer) {
+  detail::copy_share(to, from, bytes, threadIdx.x, blockDim.x);
+  signal<By::Block>(team, word, SignalOp::Add, value, peer);
 }
 
 // In bytes. The threads along x share a row, and those along y take different rows.

@@ -40,7 +40,7 @@ pub use id::TeamId;
 pub use member::Member;
 pub use multicast::buffer::{Multicast, MulticastBuffer, MulticastMode, MulticastOptions};
 pub use multinode::transport::Transport;
-pub use options::{Engine, MAX_RANKS, TeamOptions};
+pub use options::{Engine, MAX_RANKS, NodeTransport, TeamOptions};
 pub use team::handle::Team;
 pub use team::split::Grid;
 

@@ -77,6 +77,10 @@ impl Roster {
         (0..self.members.len()).all(|rank| self.shares_process(rank))
     }
 
+    pub fn is_one_device(&self) -> bool {
+        self.ranks_on_gpu_of(0) == self.members.len()
+    }
+
     pub fn ranks_on_gpu_of(&self, rank: usize) -> usize {
         self.members.iter().filter(|member| member.shares_gpu(&self.members[rank])).count()
     }

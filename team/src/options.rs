@@ -1,5 +1,7 @@
 //! How to form a team.
 
+use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,7 @@ pub struct TeamOptions {
     pub(crate) stream_waits: bool,
     pub(crate) engine: Engine,
     machine: Option<String>,
+    transport: NodeTransport,
 }
 
 impl Default for TeamOptions {
@@ -40,6 +43,7 @@ impl Default for TeamOptions {
             stream_waits: false,
             engine: Engine::Auto,
             machine: None,
+            transport: NodeTransport::Auto,
         }
     }
 }
@@ -78,6 +82,15 @@ impl TeamOptions {
         self
     }
 
+    /// Chooses how the ranks of one machine reach each other's memory. One rank's choice holds for all.
+    ///
+    /// [`NodeTransport::Auto`] follows the variable `SYMGPU_TRANSPORT` where that is set.
+    #[must_use]
+    pub fn transport(mut self, transport: NodeTransport) -> Self {
+        self.transport = transport;
+        self
+    }
+
     /// Chooses what moves data between machines, if the team spans several. All ranks choose the same.
     #[must_use]
     pub fn engine(mut self, engine: Engine) -> Self {
@@ -92,6 +105,16 @@ impl TeamOptions {
     pub fn machine(mut self, name: impl Into<String>) -> Self {
         self.machine = Some(name.into());
         self
+    }
+
+    pub(crate) fn wanted_transport(&self) -> Result<NodeTransport> {
+        match std::env::var_os("SYMGPU_TRANSPORT").filter(|name| !name.is_empty()) {
+            Some(name) if self.transport == NodeTransport::Auto => name
+                .to_string_lossy()
+                .parse()
+                .map_err(|error: Error| Error::invalid(format!("SYMGPU_TRANSPORT: {}", error.cause()))),
+            _ => Ok(self.transport),
+        }
     }
 
     pub(crate) fn machine_name(&self) -> String {
@@ -136,4 +159,37 @@ pub enum Engine {
     Vendor,
     /// The [`Transport`](crate::Transport) that the team was joined over, through pinned memory.
     Transport,
+}
+
+/// How the ranks of one machine reach each other's symmetric memory. See [`Team::transport`](crate::Team::transport).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum NodeTransport {
+    /// Peer access where every pair of devices has it and it passes a test, and otherwise host memory.
+    #[default]
+    Auto,
+    /// The heap is in device memory, which peers map.
+    Peer,
+    /// The heap is in pinned host memory, which all ranks share.
+    Host,
+}
+
+impl fmt::Display for NodeTransport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Peer => "peer",
+            Self::Host => "host",
+        })
+    }
+}
+
+impl FromStr for NodeTransport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let mut all = [Self::Auto, Self::Peer, Self::Host].into_iter();
+        all.find(|transport| transport.to_string().eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| Error::invalid(format!("{name:?} is no transport; use auto, peer or host")))
+    }
 }

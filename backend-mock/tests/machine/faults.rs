@@ -94,7 +94,9 @@ fn a_lost_device_stays_lost_and_spares_the_others() -> Result<()> {
     let kinds = Mock::new().ranks(2).run(|team| {
         let stream = team.device().stream()?;
         let mut values = stream.zeros::<u32>(4)?;
-        inject(&team, Fault::lose_device(1).at(Call::Fill).on_rank(1))?;
+        if team.rank() == 1 {
+            inject(&team, Fault::lose_device(1).at(Call::Fill).on_rank(1))?;
+        }
         let results = [stream.fill(&mut values, 1), stream.synchronize()];
         Ok(results.map(|result| result.err().map(|error| error.kind())))
     })?;
@@ -105,8 +107,14 @@ fn a_lost_device_stays_lost_and_spares_the_others() -> Result<()> {
 #[test]
 fn peer_access_can_be_taken_away() -> Result<()> {
     let mock = Mock::new().ranks(2).peer_access(false);
-    assert_mentions(mock.run(|_| Ok(())).unwrap_err(), &["peer"]);
-    mock.shared_device().run(|_| Ok(())).map(drop)
+    let has = |transport| {
+        move |team: symgpu_team::Team| {
+            assert_eq!(team.transport(), transport);
+            Ok(())
+        }
+    };
+    mock.clone().run(has(symgpu_team::NodeTransport::Host))?;
+    mock.shared_device().run(has(symgpu_team::NodeTransport::Peer)).map(drop)
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use symgpu::Backend;
+use symgpu::{Backend, NodeTransport};
 use symgpu_conformance::{Job, OnMock, Setup, Suite};
 
 use self::progress::Progress;
@@ -90,6 +90,10 @@ fn suite(args: &Args, backend: Backend) -> Suite {
     let suite = deadline.into_iter().fold(suite, Suite::deadline);
     let suite = args.seed.into_iter().fold(suite, Suite::seed);
     let suite = args.filters.iter().fold(suite, Suite::filter);
+    let suite = match args.target.transport {
+        NodeTransport::Auto => suite,
+        forced => suite.env("SYMGPU_TRANSPORT", forced.to_string()),
+    };
     suite
         .soak(Duration::from_secs(args.soak.into()))
         .processes(args.target.processes)

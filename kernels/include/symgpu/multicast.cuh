@@ -4,6 +4,7 @@
 // the type and the operation. Every other call visits the copies one by one, in rank order.
 #pragma once
 
+#include "symgpu/atomic_lock.cuh"
 #include "symgpu/element.cuh"
 #include "symgpu/team.cuh"
 
@@ -163,7 +164,7 @@ struct Multicast {
   SYMGPU_FN void reduce(u64 index, T value, Operation operation = Operation::Sum) const {
     if (group && multimem::reduce(group + index, value, operation)) return;
 #pragma unroll 1
-    for (u32 rank = 0; rank < ranks; rank++) combine_into(copies.peer(rank) + index, value, operation);
+    for (u32 rank = 0; rank < ranks; rank++) combine_into(rank, index, value, operation);
   }
 
   SYMGPU_FN void reduce(u64 index, Pack<T> value, Operation operation = Operation::Sum) const {
@@ -221,7 +222,9 @@ struct Multicast {
     return bit_cast<V>(lanes);
   }
 
-  static SYMGPU_FN void combine_into(T* at, T value, Operation operation) {
+  SYMGPU_FN void combine_into(u32 rank, u64 index, T value, Operation operation) const {
+    T* at = copies.peer(rank) + index;
+    detail::AtomicLock* lock = detail::atomic_lock(copies);
     using Bits = decltype(bits_of(value));
     using Word = decltype(Bits() + 0u);
     Word* word = reinterpret_cast<Word*>(u64(at) & ~u64(sizeof(Word) - 1));
@@ -230,7 +233,8 @@ struct Multicast {
     for (Word seen = load_relaxed(word);;) {
       auto next = combine(operation, Element<T>::widen(Bits(seen >> shift)), Element<T>::widen(bits_of(value)));
       Word wanted = (seen & ~(Word(Bits(~Bits())) << shift)) | Word(Element<T>::narrow(next)) << shift;
-      Word found = compare_exchange_relaxed(word, seen, wanted);
+      Word found = lock ? detail::update_under_lock(lock, rank, word, detail::Update::CompareExchange, wanted, seen)
+                        : compare_exchange_relaxed(word, seen, wanted);
       if (found == seen) return;
       seen = found;
     }

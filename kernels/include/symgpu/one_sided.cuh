@@ -5,6 +5,7 @@
 // failed the team or found it failed, and the kernel should return. A peer outside the team touches no memory.
 #pragma once
 
+#include "symgpu/atomic_lock.cuh"
 #include "symgpu/barrier.cuh"
 
 namespace symgpu {
@@ -92,11 +93,13 @@ SYMGPU_FN void copy(T* to, const T* from, Rows rows) {
   sync<G>();
 }
 
-SYMGPU_FN void update(u64* word, SignalOp op, u64 value) {
-  if (op == SignalOp::Add) {
-    signal_add(word, value);
+SYMGPU_FN void update(Symmetric<u64> word, SignalOp op, u64 value, u32 peer) {
+  if (op == SignalOp::Set) {
+    signal_set(word.peer(peer), value);
+  } else if (AtomicLock* lock = atomic_lock(word)) {
+    update_under_lock(lock, peer, word.peer(peer), Update::Add, value);
   } else {
-    signal_set(word, value);
+    fetch_add_release(word.peer(peer), value);
   }
 }
 
@@ -140,6 +143,42 @@ SYMGPU_FN Bits<T>* bits_on(Symmetric<T> at, u32 peer) {
   return reinterpret_cast<Bits<T>*>(at.peer(peer));
 }
 
+template <class T>
+SYMGPU_FN T fetch_xor(T* word, T value) {
+#if SYMGPU_HIP
+  return __hip_atomic_fetch_xor(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+#else
+  if constexpr (sizeof(Bits<T>) == 4) {
+    asm volatile("atom.relaxed.sys.global.xor.b32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");
+  } else {
+    asm volatile("atom.relaxed.sys.global.xor.b64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  }
+  return value;
+#endif
+}
+
+// A remote atomic: the instruction where the team has native atomics, and otherwise an update under its lock.
+template <Update U, class T>
+SYMGPU_FN T atomic(const Team& team, Symmetric<T> at, T value, u32 peer, T expected = T()) {
+  if (!team.check_peer(peer)) return T();
+  Bits<T>* word = bits_on(at, peer);
+  const Bits<T> operand = bit_cast<Bits<T>>(value), compared = bit_cast<Bits<T>>(expected);
+  if (AtomicLock* lock = atomic_lock(at)) return bit_cast<T>(update_under_lock(lock, peer, word, U, operand, compared));
+  if constexpr (U == Update::Add || U == Update::AddFloat) {
+    return fetch_add(at.peer(peer), value);
+  } else if constexpr (U == Update::And) {
+    return fetch_and_relaxed(at.peer(peer), value);
+  } else if constexpr (U == Update::Or) {
+    return fetch_or_relaxed(at.peer(peer), value);
+  } else if constexpr (U == Update::Xor) {
+    return fetch_xor(at.peer(peer), value);
+  } else if constexpr (U == Update::Exchange) {
+    return bit_cast<T>(exchange_relaxed(word, operand));
+  } else {
+    return bit_cast<T>(compare_exchange_relaxed(word, compared, operand));
+  }
+}
+
 }  // namespace detail
 
 // Copies rows from this rank's memory to `peer`'s copy of `to`. The ranges do not overlap.
@@ -174,7 +213,7 @@ template <By G = By::Thread>
 SYMGPU_FN bool signal(const Team& team, Symmetric<u64> word, SignalOp op, u64 value, u32 peer) {
   if (!team.check_peer(peer)) return false;
   detail::sync<G>();
-  if (detail::position<G>() == 0) detail::update(word.peer(peer), op, value);
+  if (detail::position<G>() == 0) detail::update(word, op, value, peer);
   return true;
 }
 
@@ -182,7 +221,7 @@ template <By G = By::Thread, class T>
 SYMGPU_FN bool put_signal(const Team& team, Symmetric<T> to, const Same<T>* from, u64 count, Symmetric<u64> word,
                           SignalOp op, u64 value, u32 peer) {
   if (!put<G>(team, to, from, count, peer)) return false;
-  if (detail::position<G>() == 0) detail::update(word.peer(peer), op, value);
+  if (detail::position<G>() == 0) detail::update(word, op, value, peer);
   return true;
 }
 
@@ -255,9 +294,11 @@ SYMGPU_FN bool barrier_all(const Team& team, u32 slot = 0) {
 
 // Atomics on `peer`'s copy of `at`, for one thread. They are relaxed, and return the earlier value, or zero for a
 // peer outside the team. They take 32-bit and 64-bit integers, and all but the bitwise ones float and double too.
+// Where the team has no native atomics they take a lock, and are atomic against each other and signals that add.
 template <class T>
 SYMGPU_FN T atomic_add(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  return team.check_peer(peer) ? detail::fetch_add(at.peer(peer), value) : T();
+  constexpr bool IS_FLOAT = T(1) / T(2) != T(0);
+  return detail::atomic<IS_FLOAT ? detail::Update::AddFloat : detail::Update::Add>(team, at, value, peer);
 }
 
 template <class T>
@@ -266,49 +307,39 @@ SYMGPU_FN T atomic_load(const Team& team, Symmetric<T> at, u32 peer) {
 }
 
 template <class T>
-SYMGPU_FN void atomic_store(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  if (team.check_peer(peer)) store_relaxed(detail::bits_on(at, peer), bit_cast<detail::Bits<T>>(value));
+SYMGPU_FN T atomic_exchange(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
+  return detail::atomic<detail::Update::Exchange>(team, at, value, peer);
 }
 
 template <class T>
-SYMGPU_FN T atomic_exchange(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  if (!team.check_peer(peer)) return T();
-  return bit_cast<T>(exchange_relaxed(detail::bits_on(at, peer), bit_cast<detail::Bits<T>>(value)));
+SYMGPU_FN void atomic_store(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
+  // A plain store could land between the load and the store of an update under the lock.
+  if (detail::atomic_lock(at)) {
+    atomic_exchange(team, at, value, peer);
+  } else if (team.check_peer(peer)) {
+    store_relaxed(detail::bits_on(at, peer), bit_cast<detail::Bits<T>>(value));
+  }
 }
 
 // Stores `value` if the element has the bits of `expected`.
 template <class T>
 SYMGPU_FN T atomic_compare_exchange(const Team& team, Symmetric<T> at, Same<T> expected, Same<T> value, u32 peer) {
-  using Bits = detail::Bits<T>;
-  if (!team.check_peer(peer)) return T();
-  return bit_cast<T>(
-      compare_exchange_relaxed(detail::bits_on(at, peer), bit_cast<Bits>(expected), bit_cast<Bits>(value)));
+  return detail::atomic<detail::Update::CompareExchange>(team, at, value, peer, expected);
 }
 
 template <class T>
 SYMGPU_FN T atomic_and(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  return team.check_peer(peer) ? fetch_and_relaxed(at.peer(peer), value) : T();
+  return detail::atomic<detail::Update::And>(team, at, value, peer);
 }
 
 template <class T>
 SYMGPU_FN T atomic_or(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  return team.check_peer(peer) ? fetch_or_relaxed(at.peer(peer), value) : T();
+  return detail::atomic<detail::Update::Or>(team, at, value, peer);
 }
 
 template <class T>
 SYMGPU_FN T atomic_xor(const Team& team, Symmetric<T> at, Same<T> value, u32 peer) {
-  if (!team.check_peer(peer)) return T();
-  T* word = at.peer(peer);
-#if SYMGPU_HIP
-  return __hip_atomic_fetch_xor(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
-#else
-  if constexpr (sizeof(detail::Bits<T>) == 4) {
-    asm volatile("atom.relaxed.sys.global.xor.b32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");
-  } else {
-    asm volatile("atom.relaxed.sys.global.xor.b64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
-  }
-  return value;
-#endif
+  return detail::atomic<detail::Update::Xor>(team, at, value, peer);
 }
 
 }  // namespace symgpu

@@ -19,6 +19,7 @@ SYMGPU_FN bool holds(u64 word, Compare compare, u64 operand) {
 // by `__syncthreads` for one. `word` is usually `signals.peer(rank)`.
 SYMGPU_FN void signal_set(u64* word, u64 value) { store_release(word, value); }
 
+// This is one atomic instruction, which PCIe lacks. `signal` with `SignalOp::Add` works on every machine.
 SYMGPU_FN void signal_add(u64* word, u64 value) { fetch_add_release(word, value); }
 
 // Waits until `*word` compares as asked with `operand`. False means that the team has failed, and that the

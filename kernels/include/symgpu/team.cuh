@@ -18,7 +18,7 @@ struct Symmetric {
   T* local;
   // A table in device memory with two rows of one entry for each rank, all modulo 2^64. Adding entry r of the first
   // row to `local` gives this rank's address of rank r's copy. Adding entry r of the second gives rank r's address of
-  // this rank's copy.
+  // this rank's copy. The word before the table belongs to atomic_lock.cuh.
   const u64* peer_offsets;
 
   // The copy of `rank`, which must be in the team.
@@ -77,7 +77,7 @@ struct Team {
   // the one word, so none can finish on a failed rank's data and miss the failure. A word for each rank
   // follows it, which is GONE or more once that rank has left.
   u64* status;
-  // GRID_WORDS + BARRIER_SLOTS * size words, zero at the start.
+  // GRID_WORDS + BARRIER_SLOTS * size words and the tickets of atomic_lock.cuh, all zero at the start.
   Symmetric<u64> state;
 
   // Whether a kernel of this rank has already seen the team fail.

@@ -11,6 +11,7 @@ use crate::library;
 
 pub(super) struct Kernels {
     pub put_with_signal: Kernel,
+    pub put_with_locked_add: Kernel,
     pub copy_rows: Kernel,
     pub wait_for_signal: Kernel,
     pub stream_barrier: Kernel,
@@ -27,6 +28,7 @@ pub(super) fn with_kernels(device: &Device, body: impl FnOnce(&Kernels) -> Resul
     let kernel = |name| library::kernel(device, "one_sided", name);
     let kernels = Kernels {
         put_with_signal: kernel("put_with_signal")?,
+        put_with_locked_add: kernel("put_with_locked_add")?,
         copy_rows: kernel("copy_rows")?,
         wait_for_signal: kernel("wait_for_signal")?,
         stream_barrier: kernel("stream_barrier")?,

@@ -55,7 +55,7 @@ pub(super) fn send<T: Pod>(
     let word =
         Pointer { team, view: signal.view().as_bytes(), address: team.peer_address(signal.view(), peer)? };
     let (mut to, mut from, mut bytes) = (word, word, 0);
-    // Where processes take turns on a card, a stream operation spares this one a turn.
+    // Where processes share a GPU in time slices, a stream operation needs no slice of its own.
     let by_stream = !team.may_spin() && matches!(op, SignalOp::Set(_));
     if let Some(transfer) = &transfer {
         if transfer.to.view.overlaps(&word.view) {
@@ -78,7 +78,20 @@ pub(super) fn send<T: Pod>(
             backend.word_ops(stream, &[WordOp::Write(word.address, value)])
         });
     }
-    let launch = Launch::new(1, (bytes as u32 / 16).clamp(1, 512).next_multiple_of(32)).early_start();
+    let launch = Launch::new(1, (bytes as u32 / 16).clamp(1, 512).next_multiple_of(32));
+    if matches!(op, SignalOp::Add(_)) && !team.has_native_atomics() {
+        let node = team.node();
+        let peer = team.translate_rank(peer, &node)?.unwrap_or(peer) as u32;
+        // SAFETY: both ranges hold `bytes`, the arguments keep them and the word, and the lock has the team's deadline.
+        return with_kernels(team.device(), |kernels| unsafe {
+            stream.launch(
+                &kernels.put_with_locked_add,
+                launch,
+                &[&node, &to, &from, &bytes, &signal, &value, &peer],
+            )
+        });
+    }
+    let launch = launch.early_start();
     with_kernels(team.device(), |kernels| {
         // SAFETY: both ranges hold `bytes`, and the arguments keep them and the word.
         unsafe {

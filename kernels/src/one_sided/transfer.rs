@@ -183,7 +183,7 @@ impl<'a, T: Pod> Transfer<'a, T> {
         Ok(self)
     }
 
-    /// Enough blocks to fill half the card, which leaves room for peers' kernels that wait.
+    /// Enough blocks to fill half the GPU, which leaves room for peers' kernels that wait.
     fn grid(&self, bytes: Strided) -> Launch {
         let addresses = (self.to.address | self.from.address) as usize | bytes.to_stride | bytes.from_stride;
         let width =

@@ -55,7 +55,7 @@ impl<T: Pod> SymmetricBuffer<T> {
         let address = block.place.map_or(0, |place| block.segment.local() + offset_of(place));
         let (handle, platform) =
             (block.segment.handle(address), block.membership.health.control.platform.clone());
-        let (device, bytes) = (block.segment.backing().raw.device, len * size_of::<T>());
+        let (device, bytes) = (block.segment.device, len * size_of::<T>());
         // SAFETY: the block keeps its segment mapped, and keeps its range from being handed out again.
         let allocation = unsafe { Allocation::symmetric(&platform, handle, bytes, device, block) };
         Self { allocation, len, handle, element: PhantomData }

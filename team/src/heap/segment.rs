@@ -5,11 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use symgpu_hal::extend::{ErrorState, SymmetricHandle, Usage};
 use symgpu_hal::internal::{ErrorInternals, EventInternals, PlatformInternals, Reach, StreamInternals};
-use symgpu_hal::raw::{Address, Pattern, RawSegment, Sharing};
+use symgpu_hal::raw::{Address, Exported, Pattern, RawSegment, Sharing};
 use symgpu_hal::{AsView, Buffer, Device, Error, ErrorKind, NoGrowth, Platform, Result, Stream};
 
 use crate::control::agreement::{Call, IpcHandle};
 use crate::control::health::Health;
+use crate::heap::host_memory::HostMapping;
+use crate::heap::interconnect::Interconnect;
+use crate::options::NodeTransport;
 
 /// The alignment that every backend gives a mapping.
 pub(crate) const PAGE: usize = 4096;
@@ -58,7 +61,6 @@ impl Mapping {
     }
 
     fn create(device: &Device, bytes: usize, sharing: Sharing) -> Result<Arc<Self>> {
-        NoGrowth::check(format_args!("{bytes} more bytes of symmetric memory"))?;
         let platform = device.platform();
         let create = || platform.backend().create_segment(device.ordinal(), bytes, sharing);
         let raw = create().or_else(|error| match error.kind() {
@@ -69,9 +71,7 @@ impl Mapping {
             }
             _ => Err(error),
         });
-        let raw =
-            raw.map_err(|error| explain(&format!("cannot get {bytes} bytes of symmetric memory"), &error))?;
-        Self::new(Physical::new(platform, raw, bytes), device)
+        Self::new(Physical::new(platform, raw?, bytes), device)
     }
 
     fn of_peer(handle: IpcHandle<Self>, device: &Device, bytes: usize) -> Result<Arc<Self>> {
@@ -110,14 +110,50 @@ fn explain(what: &str, error: &Error) -> Error {
     Error::new(error.kind(), format!("{what}: {}", error.cause())).with_code_of(error)
 }
 
+/// What keeps each rank's copy mapped.
+enum Copies {
+    Device(Vec<Arc<Mapping>>),
+    Host(Vec<Arc<HostMapping>>),
+}
+
+impl Copies {
+    fn addresses(&self) -> Vec<Address> {
+        match self {
+            Self::Device(copies) => copies.iter().map(|copy| copy.address).collect(),
+            Self::Host(copies) => copies.iter().map(|copy| copy.address()).collect(),
+        }
+    }
+}
+
+/// Hands this rank's copy to all ranks, and maps theirs. All ranks get the outer error, and only this one the inner.
+fn exchange<T: Any + Send + Sync>(
+    call: &Call<'_>,
+    bytes: usize,
+    create: impl FnOnce() -> Result<Arc<T>>,
+    export: impl FnOnce(&T) -> Result<Exported>,
+    map: impl Fn(IpcHandle<T>) -> Result<Arc<T>>,
+) -> Result<Result<Vec<Arc<T>>>> {
+    let own = NoGrowth::check(format_args!("{bytes} more bytes of symmetric memory")).and_then(|()| {
+        create().map_err(|error| explain(&format!("cannot get {bytes} bytes of symmetric memory"), &error))
+    });
+    let handles = call.share(own.map(Some), export)?;
+    let map = |(peer, handle)| {
+        map(handle).map_err(|error| explain(&format!("cannot map the memory of rank {peer}"), &error))
+    };
+    Ok(handles.into_iter().flatten().enumerate().map(map).collect())
+}
+
 /// Every rank's copy, as this rank maps them. Work that uses one must keep this alive.
 pub(crate) struct Segment {
-    mappings: Vec<Arc<Mapping>>,
+    copies: Copies,
+    pub device: usize,
     /// Where each copy starts.
     starts: Vec<Address>,
     rank: usize,
     bytes: usize,
+    /// The address of the atomic lock or zero, and then `Symmetric::peer_offsets` of the device header.
     table: Buffer<u64>,
+    _atomic_lock: Option<Arc<Buffer<u64>>>,
 }
 
 /// What it takes to make segments on one rank.
@@ -126,6 +162,9 @@ pub(crate) struct SegmentFactory {
     pub health: Arc<Health>,
     /// A multiple of every rank's granularity.
     pub granularity: usize,
+    pub interconnect: Interconnect,
+    /// `AtomicLock` of the device header, in a team without native atomics.
+    pub atomic_lock: Option<Arc<Buffer<u64>>>,
 }
 
 impl SegmentFactory {
@@ -136,32 +175,47 @@ impl SegmentFactory {
         let padding = align.saturating_sub(PAGE);
         let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
-        // SAFETY: the mapping keeps its segment.
-        let export =
-            |own: &Mapping| unsafe { device.platform().backend().export_segment(own.physical.backing.raw) };
-        let handles = call.share(Mapping::create(device, whole, sharing).map(Some), export)?;
-
-        let map = |(peer, handle)| {
-            Mapping::of_peer(handle, device, whole)
-                .map_err(|error| explain(&format!("cannot map the memory of rank {peer}"), &error))
+        let copies = if self.interconnect.transport == NodeTransport::Host {
+            let create =
+                || HostMapping::create(device, whole, self.health.control.size, sharing == Sharing::Machine);
+            exchange(call, whole, create, HostMapping::export, |peer| {
+                HostMapping::of_peer(peer, device, whole)
+            })?
+            .map(Copies::Host)
+        } else {
+            // SAFETY: the mapping keeps its segment.
+            let export = |own: &Mapping| unsafe {
+                device.platform().backend().export_segment(own.physical.backing.raw)
+            };
+            let create = || Mapping::create(device, whole, sharing);
+            exchange(call, whole, create, export, |peer| Mapping::of_peer(peer, device, whole))?
+                .map(Copies::Device)
         };
-        let mappings: Result<Vec<_>> = handles.into_iter().flatten().enumerate().map(map).collect();
-        let addresses =
-            |mappings: &Vec<Arc<Mapping>>| mappings.iter().map(|mapping| mapping.address).collect();
         // `seen[a][b]` is where rank a maps the copy of rank b.
-        let seen: Vec<Vec<Address>> = call.gather(mappings.as_ref().map(addresses).map_err(Error::clone))?;
+        let seen: Vec<Vec<Address>> =
+            call.gather(copies.as_ref().map(Copies::addresses).map_err(Error::clone))?;
         let start = |viewer: usize, owner: usize| {
             let own = seen[owner][owner];
             seen[viewer][owner] + (own.next_multiple_of(align as u64) - own)
         };
         let starts: Vec<_> = (0..seen.len()).map(|owner| start(rank, owner)).collect();
         let row = starts.iter().copied().chain((0..seen.len()).map(|viewer| start(viewer, rank)));
-        let row: Vec<_> = row.map(|address| address.wrapping_sub(starts[rank])).collect();
+        let lock = self.atomic_lock.as_ref().map_or(0, |lock| lock.view().address());
+        let row: Vec<_> =
+            [lock].into_iter().chain(row.map(|address| address.wrapping_sub(starts[rank]))).collect();
         let table = call.agree(self.upload(&row))?;
-        Ok(Segment { mappings: mappings?, starts, rank, bytes: whole - padding, table })
+        Ok(Segment {
+            copies: copies?,
+            device: device.ordinal(),
+            starts,
+            rank,
+            bytes: whole - padding,
+            table,
+            _atomic_lock: self.atomic_lock.clone(),
+        })
     }
 
-    fn upload(&self, row: &[u64]) -> Result<Buffer<u64>> {
+    pub fn upload(&self, row: &[u64]) -> Result<Buffer<u64>> {
         let mut table = self.service.device().alloc(row.len())?;
         self.service.write(&mut table, row)?;
         self.finish(&self.service).map(|()| table)
@@ -193,19 +247,27 @@ impl Segment {
         self.bytes
     }
 
-    /// The backend's handle of this rank's copy.
-    pub fn backing(&self) -> &Arc<Backing> {
-        &self.mappings[self.rank].physical.backing
+    #[inline]
+    fn own_device_memory(&self) -> Option<&Physical> {
+        match &self.copies {
+            Copies::Device(copies) => Some(&copies[self.rank].physical),
+            Copies::Host(_) => None,
+        }
+    }
+
+    /// The backend's handle of this rank's copy, unless that is in host memory.
+    pub fn backing(&self) -> Option<&Arc<Backing>> {
+        self.own_device_memory().map(|own| &own.backing)
     }
 
     pub(crate) fn attach(&self, attachment: Attachment) {
-        self.mappings[self.rank].physical.attachment.get_or_init(|| attachment);
+        self.own_device_memory().map(|own| own.attachment.get_or_init(|| attachment));
     }
 
     /// It lives until no rank of this process maps this rank's copy.
     #[inline]
     pub fn attachment(&self) -> Option<&Attachment> {
-        self.mappings[self.rank].physical.attachment.get()
+        self.own_device_memory()?.attachment.get()
     }
 
     /// Where this rank sees its own copy.
@@ -223,7 +285,7 @@ impl Segment {
     /// What a kernel needs to find the other copies of `local`.
     #[inline]
     pub fn handle(&self, local: Address) -> SymmetricHandle {
-        SymmetricHandle { local, peer_offsets: self.table.view().address() }
+        SymmetricHandle { local, peer_offsets: self.table.view().address() + 8 }
     }
 }
 

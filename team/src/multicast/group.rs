@@ -9,6 +9,7 @@ use symgpu_hal::{Error, Platform, Result};
 use crate::control::agreement::{Call, IpcHandle};
 use crate::heap::collective::Arena;
 use crate::heap::segment::{Attachment, Backing, Segment};
+use crate::options::NodeTransport;
 use crate::team::handle::Team;
 
 /// The part of a team's heap that has hardware multicast.
@@ -39,6 +40,8 @@ impl<'a> Hardware<'a> {
         let device = team.device();
         let granularity = if !device.info().multicast {
             Err(Error::unsupported(format!("{} has no hardware multicast", device.info().name)))
+        } else if team.transport() == NodeTransport::Host {
+            Err(in_host_memory())
         } else if team.size() < 2 || team.most_ranks_on_a_card() > 1 {
             Err(Error::unsupported("hardware multicast needs two or more ranks, each on a device of its own"))
         } else {
@@ -81,9 +84,14 @@ impl Arena for Hardware<'_> {
         let handles = call.share((team.rank() == 0).then(create).transpose(), export)?;
         // Binding and mapping block until every device is added, so nobody goes on unless all have been.
         let group = call.agree(self.join(handles.into_iter().next().flatten()))?;
-        let binding = call.agree(Binding::new(group, segment.backing().clone(), bytes))?;
+        let backing = segment.backing().ok_or_else(in_host_memory);
+        let binding = call.agree(backing.and_then(|backing| Binding::new(group, backing.clone(), bytes)))?;
         Ok(Attachment { multicast: binding.address.unwrap_or(0), _binding: Box::new(binding) })
     }
+}
+
+fn in_host_memory() -> Error {
+    Error::unsupported("hardware multicast needs peer access, and this team's heap is in host memory")
 }
 
 impl Group {

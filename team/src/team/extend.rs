@@ -8,7 +8,9 @@ use symgpu_hal::internal::{PlatformInternals, StreamInternals, ViewInternals};
 use symgpu_hal::raw::Address;
 use symgpu_hal::{Error, Result, Stream, View};
 
+use crate::control::health::Health;
 use crate::heap::buffer::{Block, Located};
+use crate::heap::segment::Segment;
 use crate::multinode::{Hosts, Message, Signature};
 use crate::team::handle::Team;
 
@@ -23,19 +25,25 @@ pub struct TeamHandle {
     state: SymmetricHandle,
 }
 
+impl TeamHandle {
+    #[inline]
+    pub(crate) fn new(health: &Health, state: &Segment) -> Self {
+        Self {
+            rank: health.rank as u32,
+            size: health.control.size as u32,
+            timeout_ns: health.timeout_ns(),
+            status: health.control.status().address,
+            state: state.handle(state.local()),
+        }
+    }
+}
+
 /// For libraries of kernels. See [`extend`](crate::extend).
 impl Team {
     /// This machine's ranks as a kernel sees them, for a struct of arguments. The launch needs [`add_to`](Self::add_to) too.
     #[inline]
     pub fn handle(&self) -> TeamHandle {
-        let state = &self.0.heap.membership.state;
-        TeamHandle {
-            rank: self.health().rank as u32,
-            size: self.0.everyone.len() as u32,
-            timeout_ns: self.health().timeout_ns(),
-            status: self.health().control.status().address,
-            state: state.handle(state.local()),
-        }
+        TeamHandle::new(self.health(), &self.0.heap.membership.state)
     }
 
     /// Notes that a piece of work may wait for the team's other ranks.

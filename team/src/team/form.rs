@@ -10,7 +10,7 @@ use std::thread::ThreadId;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use symgpu_hal::extend::{Held, Serial, Usage};
+use symgpu_hal::extend::Serial;
 use symgpu_hal::internal::{DeviceInternals, PlatformInternals};
 use symgpu_hal::{Device, Error, ErrorKind, Result, Stream};
 
@@ -21,20 +21,15 @@ use crate::bootstrap::socket::Listener;
 use crate::control::agreement::HostCollectives;
 use crate::control::block::Control;
 use crate::control::health::Health;
-use crate::failure::watchdog::Watchdog;
 use crate::heap::collective::Heap;
-use crate::heap::membership::Membership;
-use crate::heap::segment::{PAGE, SegmentFactory, least_common_multiple};
+use crate::heap::segment::{PAGE, least_common_multiple};
 use crate::id::TeamId;
 use crate::member::{Member, Roster};
 use crate::options::TeamOptions;
 use crate::shared_gpu::reservation::{Reservation, service_stream};
 use crate::team::handle::{Rank, Team};
+use crate::team::initialise::initialise;
 use crate::team::preload::Preload;
-
-// As in team.cuh.
-const GRID_WORDS: usize = 32;
-const BARRIER_SLOTS: usize = 256;
 
 /// The teams that have come out of one call of `Team::threads`.
 pub(crate) type ThreadGroup = Arc<Mutex<GroupState>>;
@@ -106,8 +101,7 @@ impl TeamBuilder<'_> {
         }
         let hosts = HostCollectives::new(health.clone(), Arc::new(roster), Arc::new(mesh));
         let granularity = all.iter().map(|rank| rank.granularity).fold(PAGE, least_common_multiple);
-        let factory = SegmentFactory { service, health: health.clone(), granularity };
-        let membership = initialise(&hosts, &factory, may_spin)?;
+        let (factory, membership) = initialise(&hosts, service, granularity, options, may_spin)?;
         let inspected = all.iter().any(|rank| rank.inspected);
         Ok(Team(
             Arc::new(Rank {
@@ -155,16 +149,13 @@ impl TeamBuilder<'_> {
             Some(control) => Ok(control.clone()),
             none => Ok(none.insert(Arc::new(make()?)).clone()),
         };
-        let reachable = require_peer_access(device, roster);
         if roster.is_one_process() {
-            let control =
-                reachable.and_then(|()| once_in_this_process(&|| Control::in_process(device, size)));
+            let control = once_in_this_process(&|| Control::in_process(device, size));
             return Ok((self.agree(control)?, Mesh::connect(roster)?));
         }
 
-        let listener = self.agree(reachable.and_then(|()| {
-            Listener::bind(roster.members[self.rank].nonce)?
-                .ok_or_else(|| Error::new(ErrorKind::System, "the name of this rank's socket is taken"))
+        let listener = self.agree(Listener::bind(roster.members[self.rank].nonce).and_then(|listener| {
+            listener.ok_or_else(|| Error::new(ErrorKind::System, "the name of this rank's socket is taken"))
         }))?;
         let mut mesh = self.agree(Mesh::connect(roster))?;
         let created = mesh.accept(roster, &listener).and_then(|()| {
@@ -192,46 +183,4 @@ impl TeamBuilder<'_> {
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
         gather_values(self.all_gather, self.rank, self.size, outcome)
     }
-}
-
-/// A device that this process cannot see is left for the mapping to try.
-fn require_peer_access(device: &Device, roster: &Roster) -> Result<()> {
-    if roster.members.iter().all(|member| member.device == device.info().uuid) {
-        return Ok(());
-    }
-    let backend = device.platform().backend();
-    for ordinal in (0..backend.device_count()).filter(|&ordinal| ordinal != device.ordinal()) {
-        let uuid = backend.device_info(ordinal)?.uuid;
-        if let Some(peer) = roster.members.iter().position(|member| member.device == uuid)
-            && !backend.can_access_peer(device.ordinal(), ordinal)?
-        {
-            return Err(Error::unsupported(format!(
-                "device {} has no peer access to device {ordinal}, where rank {peer} is; place the ranks on devices \
-                 that can reach each other",
-                device.ordinal()
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// Starts the watchdog, and makes the zeroed state that kernels meet in.
-fn initialise(hosts: &HostCollectives, factory: &SegmentFactory, may_spin: bool) -> Result<Held<Membership>> {
-    let health = &hosts.health;
-    let platform = &health.control.platform;
-    let initialised = hosts.begin("Team::join", None).and_then(|call| {
-        let watchdog = call.agree(Watchdog::start(hosts, &factory.service, may_spin))?;
-        let bytes = 8 * (GRID_WORDS + BARRIER_SLOTS * health.control.size);
-        let state = Arc::new(factory.segment(&call, bytes, PAGE, PAGE)?);
-        let address = state.local();
-        platform.inspect(|inspector| {
-            inspector.claim(address, bytes, None);
-            inspector.label_memory(address, "the team's barriers");
-        });
-        let membership = Membership { health: health.clone(), state, retired: Mutex::default(), watchdog };
-        let membership = Held::new(platform, membership);
-        call.agree(factory.zero(Usage::new().keep(&membership), address, bytes))?;
-        Ok(membership)
-    });
-    initialised.inspect_err(|_| health.abandon())
 }

@@ -264,17 +264,34 @@ fn a_buffer_outlives_its_team(cx: &Context, team: Team) -> Verdict {
     expect_same(&stream.download(&buffer)?, &values)
 }
 
+/// The bytes of heaps in host memory that this process maps.
+fn mapped_host_segments() -> Result<u64> {
+    let size = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
+    };
+    Ok(std::fs::read_to_string("/proc/self/maps")?
+        .lines()
+        .filter(|line| line.contains("symgpu-heap"))
+        .filter_map(size)
+        .sum())
+}
+
 fn trim_gives_memory_back(cx: &Context, team: Team) -> Verdict {
     let (kept, bytes) = (team.zeros::<u8>(100)?, cx.scale(32 * MIB, 2048 * MIB));
     let (before, large) = (team.heap_usage(), team.alloc::<u8>(bytes)?);
     assert_eq!(team.trim()?, 0);
-    let free = cx.device().free_memory()?;
+    let held = || match team.transport() {
+        NodeTransport::Host => mapped_host_segments(),
+        _ => Ok(cx.device().info().total_memory - cx.device().free_memory()?),
+    };
+    let held_before = held()?;
     team.host_barrier()?;
     drop(large);
     assert_eq!(team.trim()?, bytes);
     cx.platform().settle(PATIENCE)?;
     team.host_barrier()?;
-    assert!(cx.device().free_memory()? >= free + bytes as u64 / 2, "the driver has not got the memory back");
+    assert!(held()? + bytes as u64 / 2 <= held_before, "the memory has not been given back");
     let after = team.heap_usage();
     assert_eq!((after.reserved, after.in_use, after.segments), (before.reserved, before.in_use, 1));
     expect_same(&cx.stream()?.download(&kept)?, &[0; 100])?;
