@@ -52,6 +52,11 @@ pub impl Platform {
         self.free_after(Uses::default(), reach, action);
     }
 
+    /// Whether something that was dropped still waits for its queued work.
+    fn has_deferred_drops(&self) -> bool {
+        !self.cleanup().is_settled()
+    }
+
     fn collect(&self) {
         self.collect();
     }

@@ -68,6 +68,13 @@ pub(crate) fn died(peer: usize, process: u32) -> Error {
     Error::new(ErrorKind::PeerLost, cause).with_rank(peer)
 }
 
+pub(crate) fn exited_with_work(rank: usize) -> Error {
+    let cause = format!(
+        "rank {rank} exited while its work for the team was still queued; call Stream::synchronize before it ends"
+    );
+    Error::new(ErrorKind::PeerLost, cause).with_rank(rank)
+}
+
 pub(crate) fn aborted(rank: usize, reason: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the team: {reason}")).with_rank(rank)
 }
@@ -93,6 +100,15 @@ pub(crate) fn blame(rank: usize, error: &Error) -> Error {
         None => format!("on rank {rank}: {}", error.cause()),
     };
     Error::new(error.kind(), cause).with_rank(error.rank().unwrap_or(rank)).with_code_of(error)
+}
+
+/// A sub-team's error from [`blame`], with the number that the rank at fault has in `ranks`.
+pub(crate) fn renumber(error: Error, ranks: &[usize]) -> Error {
+    let renumbered = error.rank().and_then(|rank| {
+        let cause = error.cause().strip_prefix(&format!("on rank {rank}: "))?;
+        Some(blame(*ranks.get(rank)?, &Error::new(error.kind(), cause).with_code_of(&error)))
+    });
+    renumbered.unwrap_or(error)
 }
 
 /// `rank 1`, or `ranks 1, 2`.

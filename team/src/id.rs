@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use symgpu_hal::{Error, Result};
 
 use crate::errors::system;
+use crate::os::syscall;
 
 /// Names a team that is about to form. One rank makes it and passes it to the others, as text, bytes or through serde.
 ///
@@ -29,7 +30,7 @@ impl TeamId {
     pub fn new() -> Result<Self> {
         let mut bytes = [0; 16];
         // Requests this small are never cut short.
-        rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        syscall(|| rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty())))
             .map_err(|errno| system("get random bytes", errno).during("TeamId::new"))?;
         Ok(Self(bytes))
     }

@@ -3,6 +3,8 @@
 //! Programs depend on the `symgpu` crate, which re-exports this API. Libraries of kernels build on [`extend`].
 
 // Each module imports only those above it.
+mod os;
+
 mod errors;
 
 mod id;
@@ -60,3 +62,6 @@ pub mod extend {
     pub use crate::team::extend::TeamHandle;
     pub use crate::team::preload::Preload;
 }
+
+#[cfg(test)]
+mod failing_syscalls;

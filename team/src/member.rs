@@ -1,11 +1,15 @@
 //! Who is in a team, and where.
 
+use std::io;
 use std::sync::OnceLock;
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use symgpu_hal::{Device, Result, Uuid};
 
+use crate::errors::system;
 use crate::id::TeamId;
+use crate::os::syscall;
 
 /// Where a rank runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,11 +54,18 @@ impl Member {
 }
 
 /// The host name, the boot and the network namespace: abstract sockets reach no further.
-pub(crate) fn this_machine() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let network = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+pub(crate) fn this_machine() -> Result<String> {
+    // Without /proc all ranks lack these alike. Any other error would make one rank seem to be on another machine.
+    let read = |read: &dyn Fn() -> io::Result<String>| match syscall(|| {
+        read().map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }) {
+        Err(Errno::NOENT | Errno::ACCESS | Errno::PERM) => Ok(String::new()),
+        other => other.map_err(|errno| system("read this machine's identity from /proc", errno)),
+    };
+    let boot = read(&|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id"))?;
+    let network = read(&|| Ok(std::fs::read_link("/proc/thread-self/ns/net")?.display().to_string()))?;
     let host = rustix::system::uname();
-    format!("{} ({} {})", host.nodename().to_string_lossy(), boot.trim(), network.display())
+    Ok(format!("{} ({} {network})", host.nodename().to_string_lossy(), boot.trim()))
 }
 
 /// The members, and what follows from them.

@@ -117,9 +117,9 @@ impl TeamOptions {
         }
     }
 
-    pub(crate) fn machine_name(&self) -> String {
+    pub(crate) fn machine_name(&self) -> Result<String> {
         match self.machine.clone().or_else(|| std::env::var("SYMGPU_MACHINE").ok()) {
-            Some(name) => format!("{} on {}", &name[..name.floor_char_boundary(200)], this_machine()),
+            Some(name) => Ok(format!("{} on {}", &name[..name.floor_char_boundary(200)], this_machine()?)),
             None => this_machine(),
         }
     }

@@ -155,3 +155,24 @@ fn collectives_in_different_orders() {
     let error = two().run(move |team| program(team, true)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
 }
+
+#[test]
+fn an_unmatched_collective_that_nobody_waits_for() {
+    exhibit(two(), Expect::UnreportedFailure(ErrorKind::PeerLost), |team, bug| {
+        let (stream, comm) = (team.device().stream()?, Communicator::new(team)?);
+        if team.rank() == 0 || !bug {
+            comm.broadcast_in_place(&stream, &mut stream.zeros::<u32>(4)?, 0)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn different_counts_that_nobody_waits_for() {
+    exhibit(two(), Expect::UnreportedFailure(ErrorKind::Mismatch), |team, bug| {
+        let (stream, comm) = (team.device().stream()?, Communicator::new(team)?);
+        let mut values = stream.zeros::<u32>(4 + usize::from(bug) * team.rank())?;
+        team.host_barrier()?;
+        comm.all_reduce_in_place(&stream, &mut values, Reduce::Sum)
+    });
+}

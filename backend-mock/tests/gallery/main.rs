@@ -26,6 +26,7 @@ enum Expect {
     Memory(MemoryErrorKind),
     Deadlock(DeadlockCause),
     Leak,
+    UnreportedFailure(symgpu_hal::ErrorKind),
 }
 
 impl Expect {
@@ -35,6 +36,7 @@ impl Expect {
             Finding::Memory(error) => Some(Self::Memory(error.kind)),
             Finding::Deadlock(deadlock) => Some(Self::Deadlock(deadlock.cause)),
             Finding::Leak(_) => Some(Self::Leak),
+            Finding::UnreportedFailure(failure) => Some(Self::UnreportedFailure(failure.kind())),
             _ => None,
         }
     }

@@ -19,6 +19,8 @@ use crate::failure::{Failure, Outcome};
 const GRACE: Duration = Duration::from_millis(1500);
 /// The time between SIGTERM and SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(3);
+/// A rank may start to join at any time after another has ended.
+const EXIT_REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 const FORWARDED: [Signal; 8] = [
     Signal::INT,
@@ -71,6 +73,7 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
         }
         let timeout = next_signal_at
             .map_or(Duration::MAX, |next_signal_at| next_signal_at.saturating_duration_since(Instant::now()));
+        let timeout = if ranks.report_exits() { timeout.min(EXIT_REPORT_INTERVAL) } else { timeout };
         match signals.recv_timeout(timeout) {
             Ok(Signal::CHILD) => {}
             Ok(Signal::TSTP) => {
@@ -78,6 +81,7 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
                 let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
             }
             Ok(signal) => ranks.signal(signal),
+            Err(_) if next_signal_at.is_none_or(|time| Instant::now() < time) => {}
             Err(_) => {
                 escalation.pop().into_iter().for_each(|(_, signal)| ranks.signal(signal));
                 next_signal_at = escalation.last().map(|&(delay, _)| Instant::now() + delay);

@@ -84,6 +84,12 @@ impl Ranks {
         ended.collect()
     }
 
+    /// Ends the wait of ranks that are joining a team with one that has ended, and says whether any has.
+    pub fn report_exits(&self) -> bool {
+        let ended = self.processes.iter().enumerate().filter(|(_, (_, ended))| *ended);
+        ended.inspect(|&(rank, _)| self.job.report_exit(rank, self.processes.len())).count() > 0
+    }
+
     pub fn have_all_ended(&self) -> bool {
         self.processes.iter().all(|&(_, ended)| ended)
     }

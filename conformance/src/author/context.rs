@@ -145,6 +145,12 @@ impl Context {
         assert!(self.processes, "only a rank that is a process can be killed");
         run::die()
     }
+
+    /// Ends this rank's process as returning from `main` does. The case is marked `processes` and `unchecked`.
+    pub fn exit(&self) -> ! {
+        assert!(self.processes, "only a rank that is a process can exit");
+        run::exit()
+    }
 }
 
 fn mix(seed: u64, key: u64) -> u64 {

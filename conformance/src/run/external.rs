@@ -25,8 +25,13 @@ impl Case {
         let start = Instant::now();
         let verdict = catch(|| {
             let Body::Team(body) = &self.body else { return skip("it forms its own teams") };
-            if self.needs.destructive || self.needs.large || self.needs.processes == Some(false) {
-                return skip("it kills a rank, uses over 2 GiB or needs threads");
+            let ends_a_rank = self.needs.processes == Some(true) && !self.needs.checks;
+            if self.needs.destructive
+                || self.needs.large
+                || self.needs.processes == Some(false)
+                || ends_a_rank
+            {
+                return skip("it ends a rank, uses over 2 GiB or needs threads");
             }
             let team = join((self.needs.team_options)(TeamOptions::new().timeout(PATIENCE)))?;
             let request = Request {

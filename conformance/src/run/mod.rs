@@ -15,7 +15,7 @@ use symgpu_team::TeamId;
 
 pub(crate) use execute::catch;
 pub(crate) use pool::WorkerPool;
-pub(crate) use worker::{die, note, serve_if_worker};
+pub(crate) use worker::{die, exit, note, serve_if_worker};
 
 use crate::author::Stop;
 

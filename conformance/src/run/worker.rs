@@ -38,6 +38,12 @@ pub(crate) fn die() -> ! {
     kill_self()
 }
 
+/// Reports a pass for this rank, and ends its process as returning from `main` does.
+pub(crate) fn exit() -> ! {
+    send(&Message::Ended(None));
+    process::exit(0)
+}
+
 pub(crate) fn note(text: String) {
     send(&Message::Note(text));
 }

@@ -9,6 +9,20 @@ use crate::options::{MAX_RANKS, require_rank_in};
 const JOB: &str = "SYMGPU_JOB";
 const RANK: &str = "SYMGPU_RANK";
 const SIZE: &str = "SYMGPU_SIZE";
+const MPICH_RANK: &str = "MPI_LOCALRANKID";
+
+/// The job ids of PBS, LSF, Grid Engine, Flux, Cobalt, OAR and HPE's PALS, and the task ids of their job arrays.
+const SCHEDULERS: [&str; 9] = [
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "LSB_JOBINDEX",
+    "JOB_ID",
+    "SGE_TASK_ID",
+    "FLUX_JOB_ID",
+    "COBALT_JOBID",
+    "OAR_JOB_ID",
+    "PALS_APID",
+];
 
 struct Launcher {
     name: &'static str,
@@ -59,7 +73,7 @@ const LAUNCHERS: [Launcher; 5] = [
     // MPICH names no job. Slurm sets PMI_RANK too, but not this.
     Launcher {
         name: "mpiexec",
-        rank: "MPI_LOCALRANKID",
+        rank: MPICH_RANK,
         size: "PMI_SIZE",
         job: &[],
         also: &[],
@@ -132,16 +146,36 @@ impl Job {
             Error::new(error.kind(), format!("{} and {}: {}", launcher.rank, launcher.size, error.cause()))
         })?;
 
-        let mut key = launcher.job.iter().map(|name| text(name)).collect::<Result<Vec<_>>>()?;
-        key.extend(launcher.also.iter().filter_map(|name| variable(name)));
-        if key.is_empty() {
-            // The ranks of one machine are then the children of one process.
-            key.push(std::os::unix::process::parent_id().to_string());
-        }
-        let id = key[0].parse().ok().filter(|_| launcher.job == [JOB]);
-        let id = id.unwrap_or_else(|| TeamId::named(format!("{name}\0{}", key.join("\0"))));
+        let required = launcher.job.iter().map(|name| text(name)).collect::<Result<Vec<_>>>()?;
+        let own_id = required.first().filter(|_| launcher.job == [JOB]).and_then(|id| id.parse().ok());
+        let id = own_id.unwrap_or_else(|| {
+            // Any outer launcher or scheduler counts too: two of its jobs may run one script, with one port.
+            // An inner launcher's variables do not, as each rank may set them for a purpose of its own.
+            let outer = LAUNCHERS.iter().skip_while(|other| other.name != name);
+            let names = outer.flat_map(|launcher| [launcher.job, launcher.also]).flatten();
+            let settings =
+                names.chain(&SCHEDULERS).filter_map(|name| Some(format!("{name}={}", variable(name)?)));
+            let mut key: Vec<_> = settings.collect();
+            let has_no_name = !launcher.job.iter().chain(launcher.also).any(|name| variable(name).is_some());
+            let unnamed = if has_no_name { launcher.rank } else { MPICH_RANK };
+            key.extend(variable(unnamed).map(|_| launcher_process(unnamed).to_string()));
+            TeamId::named(format!("{name}\0{}", key.join("\0")))
+        });
         Ok(Some(Self { launcher: name, id, rank, size }))
     }
+}
+
+/// The nearest ancestor that was started without the variable `rank`. It set that variable, so it is the launcher, and
+/// any process in between is a wrapper.
+fn launcher_process(rank: &str) -> u32 {
+    let parent_of_wrapper = |process: &u32| {
+        let environment = std::fs::read(format!("/proc/{process}/environ")).ok()?;
+        let setting = format!("{rank}=");
+        environment.split(|&byte| byte == 0).find(|one| one.starts_with(setting.as_bytes()))?;
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of_wrapper).last().unwrap_or(0)
 }
 
 impl Launcher {
@@ -219,6 +253,11 @@ mod tests {
             (TORCH, "RANK=0", "TORCHELASTIC_RESTART_COUNT=1"),
             (OPEN_MPI, "OMPI_COMM_WORLD_RANK=0", "OMPI_MCA_orte_precondition_transports=ab"),
             (SLURM, "SLURM_PROCID=0", "SLURM_STEP_ID=1"),
+            (&format!("{TORCH} {SLURM}"), "RANK=0 SLURM_PROCID=0", "SLURM_JOB_ID=10"),
+            (&format!("{TORCH} {SLURM}"), "RANK=0 SLURM_PROCID=0", "SLURM_STEP_ID=1"),
+            (&format!("{TORCH} {OPEN_MPI}"), "RANK=0 OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=78"),
+            (&format!("{TORCH} PBS_JOBID=1"), "RANK=0", "PBS_JOBID=2"),
+            (&format!("{OPEN_MPI} LSB_JOBID=1"), "OMPI_COMM_WORLD_RANK=0", "LSB_JOBID=2"),
         ] {
             assert_eq!(job(base).id, job(&format!("{other_rank} {base}")).id);
             assert_ne!(job(base).id, job(&format!("{other_job} {base}")).id);

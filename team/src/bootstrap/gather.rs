@@ -63,7 +63,7 @@ pub(crate) fn gather_values<T: Serialize + DeserializeOwned>(
     outcomes.collect()
 }
 
-fn garbled() -> Error {
+pub(crate) fn garbled() -> Error {
     Error::invalid("the all-gather returned other bytes than it was given; join every rank's, in rank order")
 }
 

@@ -20,7 +20,7 @@ fn unreachable(rank: usize) -> Error {
     Error::new(ErrorKind::PeerLost, cause).with_rank(rank)
 }
 
-/// The kernel drops a descriptor that the receiver has no room for.
+/// The kernel drops a descriptor that would pass the receiver's limit.
 fn require_descriptor(descriptor: Option<OwnedFd>) -> Result<OwnedFd> {
     descriptor.ok_or_else(|| system("receive a descriptor", Errno::MFILE))
 }
@@ -47,7 +47,7 @@ impl Mesh {
             (roster.rank + 1..self.0.len()).filter(|&rank| !roster.shares_process(rank)).collect();
         while let Some(&first) = missing.first() {
             let link = listener.accept()?.ok_or_else(|| unreachable(first))?;
-            let Received::Message(nonce, _) = link.receive() else { continue };
+            let Received::Message(nonce, _) = link.receive()? else { continue };
             if let Some(at) = missing.iter().position(|&rank| nonce == roster.members[rank].nonce.to_bytes())
             {
                 self.0[missing.remove(at)] = Some(link);
@@ -71,7 +71,7 @@ impl Mesh {
 
     /// The descriptor that `rank` has already broadcast.
     pub fn take(&self, rank: usize) -> Result<OwnedFd> {
-        match self.0[rank].as_ref().map(Link::receive) {
+        match self.0[rank].as_ref().map(Link::receive).transpose()? {
             Some(Received::Message(_, descriptor)) => require_descriptor(descriptor),
             _ => Err(unreachable(rank)),
         }
@@ -101,12 +101,12 @@ impl Mesh {
                     *pending = None;
                 }
             }
-            from.retain(|&(rank, link)| {
-                if let Received::Message(_, descriptor) = link.receive() {
+            for &(rank, link) in &from {
+                if let Received::Message(_, descriptor) = link.receive()? {
                     received[rank] = Some(require_descriptor(descriptor));
                 }
-                received[rank].is_none()
-            });
+            }
+            from.retain(|&(rank, _)| received[rank].is_none());
             if from.is_empty() && to.iter().all(Option::is_none) {
                 return Ok(Some(()));
             }

@@ -3,6 +3,7 @@
 pub(crate) mod custom;
 pub(crate) mod environment;
 pub(crate) mod gather;
+pub(crate) mod lockstep;
 pub(crate) mod mesh;
 pub(crate) mod registry;
 pub(crate) mod rendezvous;
@@ -12,7 +13,7 @@ pub(crate) mod threads;
 use symgpu_hal::Result;
 
 /// Changes with the messages, the control block and the device header's layouts.
-pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 2;
 pub(crate) const MAGIC: [u8; 4] = *b"symg";
 
 /// The operation that every way of joining reports.

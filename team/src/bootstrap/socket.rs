@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -15,26 +15,28 @@ use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::errors::system;
 use crate::id::TeamId;
+use crate::os::{Uninherited, syscall};
 
 /// A longer message is cut off.
 pub(crate) const MAX_MESSAGE: usize = 16 << 10;
 const BACKLOG: i32 = 1024;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-fn open(name: TeamId) -> Result<(OwnedFd, SocketAddrUnix), Errno> {
+fn open(name: TeamId) -> Result<(Uninherited, SocketAddrUnix), Errno> {
     let name = format!("symgpu/{}/{name}", geteuid().as_raw());
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+    let socket =
+        Uninherited::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
     Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
 }
 
-pub(crate) struct Listener(OwnedFd);
+pub(crate) struct Listener(Uninherited);
 
 impl Listener {
     /// `None` if the name is taken.
     pub fn bind(name: TeamId) -> Result<Option<Self>> {
         let bound = open(name).and_then(|(socket, address)| {
-            net::bind(&socket, &address)?;
-            net::listen(&socket, BACKLOG)?;
+            syscall(|| net::bind(&socket, &address))?;
+            syscall(|| net::listen(&socket, BACKLOG))?;
             Ok(socket)
         });
         match bound {
@@ -47,8 +49,8 @@ impl Listener {
     /// The next waiting connection of this user. Those of other users are closed.
     pub fn accept(&self) -> Result<Option<Link>> {
         loop {
-            match net::accept_with(&self.0, FLAGS).map(Link) {
-                Ok(link) if link.is_same_user() => return Ok(Some(link)),
+            match Uninherited::open(|| net::accept_with(&self.0, FLAGS)).map(Link) {
+                Ok(link) if link.is_same_user()? => return Ok(Some(link)),
                 Ok(_) | Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(errno) => return Err(system("accept a connection", errno)),
@@ -63,7 +65,7 @@ impl AsFd for Listener {
     }
 }
 
-pub(crate) struct Link(OwnedFd);
+pub(crate) struct Link(Uninherited);
 
 pub(crate) enum Received {
     Nothing,
@@ -74,7 +76,7 @@ pub(crate) enum Received {
 #[derive(PartialEq, Eq)]
 pub(crate) enum Sent {
     Done,
-    /// There is no room now.
+    /// The socket's buffer is full.
     Later,
     Closed,
 }
@@ -82,9 +84,10 @@ pub(crate) enum Sent {
 impl Link {
     /// `None` if nobody takes connections under that name now.
     pub fn connect(name: TeamId) -> Result<Option<Self>> {
-        match open(name).and_then(|(socket, address)| net::connect(&socket, &address).map(|()| Self(socket)))
+        match open(name)
+            .and_then(|(socket, address)| syscall(|| net::connect(&socket, &address)).map(|()| Self(socket)))
         {
-            Ok(link) if link.is_same_user() => Ok(Some(link)),
+            Ok(link) if link.is_same_user()? => Ok(Some(link)),
             Ok(_) => Err(Error::new(
                 ErrorKind::System,
                 "a process of another user holds the team's socket; join with a new id",
@@ -94,8 +97,28 @@ impl Link {
         }
     }
 
-    fn is_same_user(&self) -> bool {
-        net::sockopt::socket_peercred(&self.0).is_ok_and(|peer| peer.uid == geteuid())
+    /// Not through rustix, whose credentials cannot hold the process id 0 that a peer in another PID namespace has.
+    fn is_same_user(&self) -> Result<bool> {
+        let (mut peer, mut size) =
+            (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+        let socket = self.as_fd().as_raw_fd();
+        // SAFETY: `peer` has the size that is passed.
+        syscall(|| {
+            match unsafe {
+                libc::getsockopt(
+                    socket,
+                    libc::SOL_SOCKET,
+                    libc::SO_PEERCRED,
+                    (&raw mut peer).cast(),
+                    &mut size,
+                )
+            } {
+                0 => Ok(()),
+                _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            }
+        })
+        .map_err(|errno| system("ask for a peer's user", errno))?;
+        Ok(peer.uid == geteuid().as_raw())
     }
 
     /// `bytes` is not empty.
@@ -105,7 +128,7 @@ impl Link {
         if descriptor.is_some() {
             ancillary.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        match net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::NOSIGNAL) {
+        match syscall(|| net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::NOSIGNAL)) {
             Ok(_) => Ok(Sent::Done),
             // A user may have only so many descriptors in flight.
             Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => Ok(Sent::Later),
@@ -114,14 +137,21 @@ impl Link {
         }
     }
 
-    pub fn receive(&self) -> Received {
+    pub fn receive(&self) -> Result<Received> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = [0; MAX_MESSAGE];
         let mut attempt = || {
-            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+            syscall(|| {
+                net::recvmsg(
+                    &self.0,
+                    &mut [IoSliceMut::new(&mut bytes)],
+                    &mut ancillary,
+                    RecvFlags::CMSG_CLOEXEC,
+                )
+            })
         };
-        // A peer that closes with mail unread causes one reset, ahead of what it had sent.
+        // A peer that closes with messages unread causes one reset, ahead of what it had sent.
         let received =
             attempt().or_else(|errno| if errno == Errno::CONNRESET { attempt() } else { Err(errno) });
         match received {
@@ -130,10 +160,11 @@ impl Link {
                     RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
                     _ => None,
                 });
-                Received::Message(bytes[..message.bytes.min(MAX_MESSAGE)].to_vec(), descriptor)
+                Ok(Received::Message(bytes[..message.bytes.min(MAX_MESSAGE)].to_vec(), descriptor))
             }
-            Err(Errno::AGAIN | Errno::INTR) => Received::Nothing,
-            _ => Received::Closed,
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Received::Nothing),
+            Ok(_) | Err(Errno::CONNRESET | Errno::NOTCONN) => Ok(Received::Closed),
+            Err(errno) => Err(system("receive from another rank", errno)),
         }
     }
 }

@@ -74,6 +74,11 @@ impl Messages {
         &self.bytes[rank.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[rank]]
     }
 
+    /// All of them, in rank order.
+    pub fn joined(self) -> Vec<u8> {
+        self.bytes
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.ends.len()).map(|rank| self.of(rank))
     }
@@ -138,11 +143,6 @@ impl Call<'_> {
         } else {
             outcome
         }
-    }
-
-    /// How many rounds the team has had, which is the same on all ranks of a machine.
-    pub(crate) fn rounds(&self) -> u64 {
-        self.hosts.rounds.load(Ordering::Relaxed)
     }
 
     /// Gives `outcome` back if every rank's is `Ok`, and otherwise the error of the lowest rank that has one.
@@ -340,7 +340,7 @@ impl Call<'_> {
         let mine = mine?.and_then(|mine| mine.descriptor);
         let descriptors = mesh
             .exchange(&health.control.platform, health.timeout(), &|| health.check(), mine, sends)
-            .map_err(|error| health.fail(error))?;
+            .map_err(|error| health.fail(blame(health.name(health.rank), &error)))?;
         let handles = labels.into_iter().zip(descriptors).enumerate().map(|(rank, (label, descriptor))| {
             let Some((bytes, _)) = label else { return Ok(None) };
             if !roster.shares_process(rank) {

@@ -21,6 +21,7 @@ use symgpu_hal::{Device, Error, Platform, Result};
 use crate::control::report::FailureReport;
 use crate::errors::system;
 use crate::options::MAX_RANKS;
+use crate::os::syscall;
 
 /// The words of one rank's message page, and of its reason for a failure.
 pub(crate) const PAGE_WORDS: usize = 512;
@@ -35,6 +36,8 @@ const FLAGS: usize = TIMERS + 2 * MAX_RANKS;
 
 // The hosts' words.
 const FIRST_STATUS: usize = 0;
+/// A bit for each rank whose process has begun to exit.
+const EXITING: usize = 1;
 const SURVIVOR_MASKS: usize = 2;
 
 /// Whether a rank still takes part.
@@ -131,8 +134,8 @@ impl Control {
     /// The zeroed file that each process of a team then maps.
     pub fn create_file(size: usize) -> Result<OwnedFd> {
         let failed = |errno| system("create the team's shared memory", errno);
-        let file = memfd_create("symgpu-team", MemfdFlags::CLOEXEC).map_err(failed)?;
-        ftruncate(&file, file_bytes(size) as u64).map_err(failed)?;
+        let file = syscall(|| memfd_create("symgpu-team", MemfdFlags::CLOEXEC)).map_err(failed)?;
+        syscall(|| ftruncate(&file, file_bytes(size) as u64)).map_err(failed)?;
         Ok(file)
     }
 
@@ -140,7 +143,7 @@ impl Control {
     pub fn in_file(device: &Device, size: usize, file: impl AsFd) -> Result<Self> {
         let (bytes, access) = (file_bytes(size), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel picks a free range.
-        let start = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
+        let start = syscall(|| unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) });
         let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
         let start = start.map_err(|errno| system("map the team's shared memory", errno))?;
         let file = Arc::new(MappedFile { start, bytes });
@@ -199,6 +202,14 @@ impl Control {
     /// The first status that a host saw. Kernels cannot swap atomically, so two may overwrite each other.
     pub fn first_status(&self) -> &AtomicU64 {
         &self.host_words()[FIRST_STATUS]
+    }
+
+    pub fn mark_exiting(&self, rank: usize) {
+        self.host_words()[EXITING].fetch_or(1 << rank, Ordering::AcqRel);
+    }
+
+    pub fn is_exiting(&self, rank: usize) -> bool {
+        self.host_words()[EXITING].load(Ordering::Acquire) >> rank & 1 == 1
     }
 
     /// For one attempt to gather the survivors: a bit for each caller, and those bits once the list is closed.

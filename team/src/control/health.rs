@@ -1,6 +1,6 @@
 //! A team's first failure, as every rank sees it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::control::block::{Control, PeerState, load_bytes, store_bytes};
 use crate::errors::{all_left, disagreement, left, timed_out};
+use crate::os::Process;
 
 // `Cause` in team.cuh.
 const TIMEOUT: u8 = 1;
@@ -30,6 +31,9 @@ pub(crate) struct Health {
     pub rank: usize,
     /// What errors call each rank of the machine: its number in the whole team, if that spans several.
     pub names: Vec<usize>,
+    /// A forked child must not touch the control block: its parent still uses it, and a driver may have unmapped it.
+    pub process: Process,
+    timeout_ns: AtomicU64,
     abandoned: AtomicBool,
     failing: Mutex<()>,
     failure: OnceLock<Error>,
@@ -37,8 +41,17 @@ pub(crate) struct Health {
 
 impl Health {
     pub fn new(control: Arc<Control>, rank: usize, names: Vec<usize>, timeout: Duration) -> Arc<Self> {
-        let (abandoned, failing, failure) = Default::default();
-        let health = Self { control, rank, names, abandoned, failing, failure };
+        let (timeout_ns, abandoned, failing, failure) = Default::default();
+        let health = Self {
+            control,
+            rank,
+            names,
+            process: Process::current(),
+            timeout_ns,
+            abandoned,
+            failing,
+            failure,
+        };
         health.set_timeout(timeout);
         Arc::new(health)
     }
@@ -49,14 +62,18 @@ impl Health {
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        let word = self.control.timeout(self.rank);
-        word.host.store(timeout.as_nanos().min(i64::MAX as u128) as u64, Ordering::Relaxed);
-        self.control.stored(word);
+        let nanoseconds = timeout.as_nanos().min(i64::MAX as u128) as u64;
+        self.timeout_ns.store(nanoseconds, Ordering::Relaxed);
+        if !self.process.is_parent() {
+            let word = self.control.timeout(self.rank);
+            word.host.store(nanoseconds, Ordering::Relaxed);
+            self.control.stored(word);
+        }
     }
 
     #[inline]
     pub fn timeout_ns(&self) -> u64 {
-        self.control.timeout(self.rank).host.load(Ordering::Relaxed)
+        self.timeout_ns.load(Ordering::Relaxed)
     }
 
     pub fn abandon(&self) {
@@ -66,6 +83,9 @@ impl Health {
 
     /// Notes that this rank has finished all its work. A later failure is no concern of its program.
     pub fn leave(&self) {
+        if self.process.is_parent() {
+            return;
+        }
         if let Err(failure) = self.peek() {
             self.control.report.defer(failure);
         }
@@ -74,7 +94,7 @@ impl Health {
 
     #[inline]
     pub fn has_failed(&self) -> bool {
-        self.control.status().host.load(Ordering::Acquire) != 0
+        self.process.is_parent() || self.control.status().host.load(Ordering::Acquire) != 0
     }
 
     /// The failure, for one of the library's threads. Unlike `check`, it does not count as telling the program.
@@ -109,6 +129,11 @@ impl Health {
 
     #[cold]
     fn failure(&self) -> Error {
+        if self.process.is_parent() {
+            let cause =
+                "this process is a forked child, and the team belongs to its parent; use it only there";
+            return Error::new(ErrorKind::InvalidState, cause);
+        }
         let first = || {
             let seen = self.control.status().host.load(Ordering::Acquire);
             let kept =

@@ -31,6 +31,10 @@ impl FailureReport {
         self.failure.get_or_init(|| failure);
     }
 
+    pub fn print_deferred(&self) {
+        self.failure.get().into_iter().for_each(|failure| self.print_once(failure));
+    }
+
     /// Prints `failure`, unless a call has returned it or it has been printed.
     pub fn print_once(&self, failure: &Error) {
         if self.is_reported.swap(true, Ordering::Relaxed) {
@@ -48,6 +52,6 @@ impl FailureReport {
 
 impl Drop for FailureReport {
     fn drop(&mut self) {
-        self.failure.get().into_iter().for_each(|failure| self.print_once(failure));
+        self.print_deferred();
     }
 }

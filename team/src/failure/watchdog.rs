@@ -17,6 +17,7 @@ use crate::control::agreement::HostCollectives;
 use crate::control::block::PeerState;
 use crate::control::health::Health;
 use crate::errors::died;
+use crate::failure::exit;
 use crate::member::Roster;
 use crate::shared_gpu::wait_records::{Lease, WaitRecords, record_page};
 
@@ -56,6 +57,9 @@ impl Watchdog {
             .platform()
             .host()
             .spawn(Role::Service("watchdog"), Box::new(move || watch(&platform, &state)))?;
+        if !service.platform().host().takes_turns() {
+            exit::register(&hosts.health);
+        }
         Ok(watchdog)
     }
 

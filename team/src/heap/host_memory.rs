@@ -16,6 +16,7 @@ use symgpu_hal::{Device, Error, ErrorKind, Platform, Result};
 
 use crate::control::agreement::IpcHandle;
 use crate::errors::system;
+use crate::os::syscall;
 
 /// One copy, as this process maps it.
 pub(crate) struct HostMapping {
@@ -56,8 +57,8 @@ impl HostMapping {
             return Err(Error::new(ErrorKind::OutOfMemory, cause));
         }
         let failed = |errno| system("create shared host memory", errno);
-        let file = memfd_create("symgpu-heap", MemfdFlags::CLOEXEC).map_err(failed)?;
-        ftruncate(&file, bytes as u64).map_err(failed)?;
+        let file = syscall(|| memfd_create("symgpu-heap", MemfdFlags::CLOEXEC)).map_err(failed)?;
+        syscall(|| ftruncate(&file, bytes as u64)).map_err(failed)?;
         let mapping = Self::map(device, &file, bytes)?;
         *mapping.file.lock() = shared.then_some(file);
         Ok(mapping)
@@ -79,7 +80,7 @@ impl HostMapping {
     fn map(device: &Device, file: impl AsFd, bytes: usize) -> Result<Arc<Self>> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free range.
-        let start = unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
+        let start = syscall(|| unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) });
         let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
         let start = start.map_err(|errno| system("map shared host memory", errno))?;
         let (pages, platform, device) =

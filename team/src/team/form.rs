@@ -21,6 +21,7 @@ use crate::bootstrap::socket::Listener;
 use crate::control::agreement::HostCollectives;
 use crate::control::block::Control;
 use crate::control::health::Health;
+use crate::errors::renumber;
 use crate::heap::collective::Heap;
 use crate::heap::segment::{PAGE, least_common_multiple};
 use crate::id::TeamId;
@@ -61,10 +62,12 @@ impl Parent {
 }
 
 /// One rank's part in forming a team.
-pub(crate) struct TeamBuilder<'a> {
+pub(crate) struct TeamBuilder<'a, 'g> {
     pub rank: usize,
     pub size: usize,
-    pub all_gather: &'a mut AllGather<'a>,
+    /// For one machine's part of a larger team, what errors call each rank. Otherwise it is empty.
+    pub names: &'a [usize],
+    pub all_gather: &'a mut AllGather<'g>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,7 +79,7 @@ struct Introduction {
     stream_waits: bool,
 }
 
-impl TeamBuilder<'_> {
+impl TeamBuilder<'_, '_> {
     pub fn form(mut self, device: Result<Device>, options: &TeamOptions, mut parent: Parent) -> Result<Team> {
         let prepared = device.and_then(|device| self.prepare(&device, options, &mut parent));
         let (service, introduction) = match prepared {
@@ -131,7 +134,7 @@ impl TeamBuilder<'_> {
             parent.queue = Some(Reservation::rank_queue(device, parent.thread)?);
         }
         let introduction = Introduction {
-            member: Member::here(device, options.machine_name())?,
+            member: Member::here(device, options.machine_name()?)?,
             granularity: platform.backend().segment_granularity(device.ordinal())?,
             checked: options.checked,
             inspected: platform.inspector().is_some(),
@@ -182,5 +185,6 @@ impl TeamBuilder<'_> {
 
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
         gather_values(self.all_gather, self.rank, self.size, outcome)
+            .map_err(|error| renumber(error, self.names))
     }
 }

@@ -7,7 +7,7 @@ use symgpu_hal::extend::{Held, Serial};
 use symgpu_hal::{Error, Platform, Result};
 
 use crate::bootstrap::JOIN;
-use crate::bootstrap::rendezvous::Rendezvous;
+use crate::bootstrap::lockstep::in_subgroups;
 use crate::errors::{blame, require_equal};
 use crate::id::TeamId;
 use crate::member::Member;
@@ -34,7 +34,7 @@ pub(crate) enum LinkMessage {
 }
 
 /// How many times [`MultiNodeBuilder::link`] gathers, unless one of them fails.
-pub(crate) const ROUNDS: usize = 2;
+pub(crate) const ROUNDS: usize = 4;
 
 /// The ranks of a spanning team to be, each with its team on its machine.
 pub(crate) struct MultiNodeBuilder<'a> {
@@ -83,23 +83,32 @@ impl MultiNodeBuilder<'_> {
                     }
                 }
             });
-        let streams =
-            (tries_vendor && hosts.is_ok()).then(|| open_vendor(&node, &vendor, 0, size)).transpose();
+        // A network waits for all its ranks, so each is awaited only once all have said that they started it.
+        (self.gather)(hosts.as_ref().map(|_| LinkMessage::Opened(Ok(()))).map_err(Error::clone))?;
+        let hosts = hosts?;
+        let hosts_are_ready = match &hosts {
+            Hosts::Vendor(vendor, _) => vendor.await_ready(),
+            Hosts::Transport(..) => Ok(()),
+        };
         // With a transport to fall back on, the vendor's failure is only a vote against it.
         let may_fall_back = wanted == Engine::Auto && channel.is_some();
-        let vote = streams.as_ref().map(|_| ()).map_err(Error::clone);
-        let outcome = hosts.as_ref().map_err(Error::clone).and(match vote {
-            Err(error) if !may_fall_back => Err(error),
-            vote => Ok(LinkMessage::Opened(vote)),
-        });
-        let votes = (self.gather)(outcome)?;
-        let objection = votes.into_iter().find_map(|message| {
-            if let LinkMessage::Opened(Err(error)) = message { Some(error) } else { None }
-        });
-        if let Some(error) = &objection {
-            tracing::warn!(%error, "the vendor's network engine could not be used, so the transport is");
-        }
-        let streams = streams.ok().flatten().filter(|_| objection.is_none());
+        let mut vote = |streams: Result<Option<Vendor>>| {
+            let vote = streams.as_ref().map(|_| ()).map_err(Error::clone);
+            let votes = (self.gather)(match vote {
+                Err(error) if !may_fall_back => Err(error),
+                vote => Ok(LinkMessage::Opened(vote)),
+            })?;
+            for message in votes {
+                if let LinkMessage::Opened(Err(error)) = message {
+                    tracing::warn!(%error, "the vendor's network engine could not be used, so the transport is");
+                    return Ok(None);
+                }
+            }
+            streams
+        };
+        let open = || tries_vendor.then(|| open_vendor(&node, &vendor, 0, size)).transpose();
+        let streams = vote(hosts_are_ready.and_then(|()| open()))?;
+        let streams = vote(streams.iter().try_for_each(Vendor::await_ready).map(|()| streams))?;
         let engine = match (&streams, vendor, &channel) {
             (None, _, Some(channel)) => channel.transport.name().to_owned(),
             (_, vendor, _) => vendor?.0,
@@ -110,7 +119,7 @@ impl MultiNodeBuilder<'_> {
             origin: self.origin,
             checked: any_checked,
             engine,
-            hosts: hosts?,
+            hosts,
             streams,
             serial: Serial::new(),
         };
@@ -138,6 +147,7 @@ fn offer(node: &Team, builder: &MultiNodeBuilder<'_>) -> LinkMessage {
     }
 }
 
+/// Starts to open one of the two networks, and does not wait for the other ranks.
 fn open_vendor(
     node: &Team,
     offer: &Result<(String, Vec<Vec<u8>>)>,
@@ -146,8 +156,7 @@ fn open_vendor(
 ) -> Result<Vendor> {
     let id =
         offer.as_ref().map_err(Error::clone)?.1.get(index).ok_or_else(|| no_engine("rank 0 made no id"))?;
-    let vendor = Vendor::open(node.device(), node.health(), id, size)?;
-    vendor.await_ready().map(|()| vendor)
+    Vendor::open(node.device(), node.health(), id, size)
 }
 
 fn no_engine(reason: &str) -> Error {
@@ -168,14 +177,18 @@ impl TeamOptions {
             let (rank, size, channel) = (transport.rank(), transport.size(), Channel::new(transport));
             require_rank_in(rank, size, usize::MAX)?;
             let limit = WaitLimit { platform, timeout: self.timeout, interrupt: &|| Ok(()) };
-            let builder =
-                TeamBuilder { rank, size, all_gather: &mut |bytes| channel.all_gather(&limit, bytes) };
+            let builder = TeamBuilder {
+                rank,
+                size,
+                names: &[],
+                all_gather: &mut |bytes| channel.all_gather(&limit, bytes),
+            };
             builder.form_anywhere(platform, self, Parent::new(), Some(&channel))
         })
     }
 }
 
-impl TeamBuilder<'_> {
+impl TeamBuilder<'_, '_> {
     /// Forms a team of ranks that may be on several machines.
     pub fn form_anywhere(
         mut self,
@@ -184,8 +197,11 @@ impl TeamBuilder<'_> {
         parent: Parent,
         channel: Option<&Channel>,
     ) -> Result<Team> {
-        let places = self
-            .gather(TeamId::new().map(|nonce| (options.machine_name(), platform.name().to_owned(), nonce)))?;
+        let places = self.gather(
+            options
+                .machine_name()
+                .and_then(|machine| Ok((machine, platform.name().to_owned(), TeamId::new()?))),
+        )?;
         require_equal(
             "the backend",
             places.iter().map(|place| &place.1),
@@ -200,14 +216,14 @@ impl TeamBuilder<'_> {
 
         let (machine, rank) = position_of(&machines, self.rank);
         let (names, root, everyone) = (machines[machine].clone(), places[0].2, Vec::from_iter(0..self.size));
-        let (id, size, timeout) = (places[names[0]].2, names.len(), options.timeout);
-        let parent = Parent { origin: Some((root, names.clone())), names: Some(names), ..parent };
-        let node = Rendezvous { platform, id, rank, size, timeout, interrupt: &|| Ok(()) }.meet().and_then(
-            |mut hub| {
-                let builder = TeamBuilder { rank, size, all_gather: &mut |bytes| hub.all_gather(bytes) };
-                builder.form(options.place(platform, rank), options, parent)
-            },
-        );
+        let parent = Parent { origin: Some((root, names.clone())), names: Some(names.clone()), ..parent };
+        let node = in_subgroups(self.all_gather, &names, |all_gather| {
+            TeamBuilder { rank, size: names.len(), names: &names, all_gather }.form(
+                options.place(platform, rank),
+                options,
+                parent,
+            )
+        })?;
         let channel = channel.map(|channel| (channel, &everyone[..]));
         MultiNodeBuilder {
             gather: &mut |message| self.gather(message),

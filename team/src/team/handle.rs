@@ -58,6 +58,16 @@ pub(crate) struct Rank {
     pub everyone: Vec<usize>,
 }
 
+impl Drop for Team {
+    fn drop(&mut self) {
+        // A forked child leaks its copy. Releasing it would take the parent out of the team, and would need locks
+        // that threads held at the fork.
+        if self.health().process.is_parent() {
+            std::mem::forget(self.clone());
+        }
+    }
+}
+
 impl Drop for Rank {
     fn drop(&mut self) {
         let health = &self.hosts.health;

@@ -73,6 +73,6 @@ impl TeamOptions {
         parent: Parent,
     ) -> Result<Team> {
         // A bad rank or size shows in the all-gather, where the other ranks are waiting.
-        TeamBuilder { rank, size, all_gather }.form_anywhere(platform, self, parent, None)
+        TeamBuilder { rank, size, names: &[], all_gather }.form_anywhere(platform, self, parent, None)
     }
 }

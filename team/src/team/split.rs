@@ -3,15 +3,19 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use symgpu_hal::extend::ErrorState;
 use symgpu_hal::internal::PlatformInternals;
 use symgpu_hal::raw::Wait;
 use symgpu_hal::{Error, ErrorKind, Result};
 
+use crate::bootstrap::Interrupt;
+use crate::bootstrap::gather::AllGather;
+use crate::bootstrap::lockstep::in_subgroups;
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::bootstrap::threads::ThreadGather;
 use crate::control::agreement::Call;
 use crate::control::block::PeerState;
-use crate::errors::{left, require_equal};
+use crate::errors::{left, renumber, require_equal};
 use crate::id::TeamId;
 use crate::team::form::{Parent, TeamBuilder};
 use crate::team::form_multinode::{LinkMessage, MultiNodeBuilder, ROUNDS};
@@ -102,6 +106,9 @@ impl Team {
         self.platform().call("Team::survivors", || {
             self.require_one_machine()?;
             let control = &self.health().control;
+            if self.health().process.is_parent() {
+                self.health().check()?;
+            }
             let attempt = self.0.survivor_calls.fetch_add(1, Ordering::Relaxed);
             let Some([callers, closed]) = control.survivor_masks(attempt) else {
                 let cause =
@@ -131,8 +138,21 @@ impl Team {
                     format!("the survivors went on without rank {}, which came too late", self.rank());
                 return Err(Error::new(ErrorKind::Timeout, cause).with_rank(self.rank()));
             }
-            let lost = || ranks.iter().find(|&&rank| !is_present(rank)).map(|&rank| left(self.rank(), rank));
-            self.form_child(&format!("survivors {attempt}"), &ranks, None, &|| lost().map_or(Ok(()), Err))
+            // A rank that cannot even open a socket to say why it failed tells the others by clearing its bit.
+            let interrupt = || {
+                ranks.iter().try_for_each(|&rank| match callers.load(Ordering::Acquire) >> rank & 1 {
+                    0 => {
+                        let cause = format!("rank {rank} failed to join the survivors; look at its error");
+                        Err(Error::new(ErrorKind::PeerLost, cause).with_rank(rank))
+                    }
+                    _ if !is_present(rank) => Err(left(self.rank(), rank)),
+                    _ => Ok(()),
+                })
+            };
+            self.form_survivors(attempt, &ranks, &interrupt).map_err(|error| {
+                callers.fetch_and(!(1 << self.rank()), Ordering::AcqRel);
+                renumber(error, &ranks)
+            })
         })
     }
 
@@ -144,7 +164,7 @@ impl Team {
             |color| self.crosses_machines((0..self.size()).filter(|&rank| choices[rank].0 == color));
         let any_crosses_machines =
             self.spans_machines() && choices.iter().any(|choice| crosses_machines(choice.0));
-        let part = self.form_part(call, color, Some(&ranks), any_crosses_machines)?;
+        let part = self.form_part(call, Some(&ranks), any_crosses_machines)?;
         part.ok_or_else(|| Error::invalid("the rank is not in its own part"))
     }
 
@@ -152,7 +172,7 @@ impl Team {
         let keys = call.gather(Ok(key))?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| keys[rank].is_some()).collect();
         ranks.sort_by_key(|&rank| keys[rank]);
-        self.form_part(call, 0, key.map(|_| &ranks[..]), self.crosses_machines(ranks.iter().copied()))
+        self.form_part(call, key.map(|_| &ranks[..]), self.crosses_machines(ranks.iter().copied()))
     }
 
     fn crosses_machines(&self, mut ranks: impl Iterator<Item = usize>) -> bool {
@@ -164,21 +184,24 @@ impl Team {
     fn form_part(
         &self,
         call: &Call<'_>,
-        color: usize,
         ranks: Option<&[usize]>,
         any_crosses_machines: bool,
     ) -> Result<Option<Team>> {
         let crossing = ranks.filter(|ranks| self.crosses_machines(ranks.iter().copied()));
-        let node = ranks.map(|ranks| {
-            let (names, here): (Vec<_>, Vec<_>) = ranks
-                .iter()
-                .enumerate()
-                .filter_map(|(name, &rank)| Some((name, self.node_rank(rank).ok()?)))
-                .unzip();
-            let name = format!("{} {color}", call.rounds());
-            self.node().form_child(&name, &here, crossing.map(|_| names), &|| self.check())
+        // The part's ranks on this machine: their numbers in the part, and in this team's node.
+        let (names, here): (Vec<_>, Vec<_>) = (ranks.unwrap_or_default().iter().enumerate())
+            .filter_map(|(name, &rank)| Some((name, self.node_rank(rank).ok()?)))
+            .unzip();
+        let on_node = call.on_node();
+        let all_gather = &mut |bytes: &[u8]| Ok(on_node.gather_bytes(Ok(bytes))?.joined());
+        let node = in_subgroups(all_gather, &here, |all_gather| {
+            let form = |ranks| {
+                let node = self.node().form_child(&here, crossing.map(|_| names), all_gather);
+                node.map_err(|error| renumber(error, ranks))
+            };
+            ranks.map(form).transpose()
         });
-        let node = call.agree(node.transpose())?;
+        let node = call.agree(node?)?;
         match (crossing, node) {
             (Some(ranks), Some(node)) => {
                 let gather = &mut |message: Result<LinkMessage>| {
@@ -202,30 +225,42 @@ impl Team {
         }
     }
 
-    /// Forms a team of `ranks`, which include this one and all pass the same `name`.
+    /// Forms a team of `ranks`, which include this one, through their `all_gather`.
     fn form_child(
         &self,
-        name: &str,
         ranks: &[usize],
         names: Option<Vec<usize>>,
-        interrupt: &(dyn Fn() -> Result<()> + Sync),
+        all_gather: &mut AllGather<'_>,
     ) -> Result<Team> {
-        let (platform, roster, timeout) = (self.platform(), &self.0.hosts.roster, self.timeout());
-        let id = TeamId::named(format!("{} {name}", roster.id()));
-        let (rank, size) = (ranks.iter().take_while(|&&rank| rank != self.rank()).count(), ranks.len());
         let (root, originals) = self.origin();
         let origin = Some((root, ranks.iter().map(|&rank| originals[rank]).collect()));
-        let parent = Parent { origin, names, ..self.0.parent.clone() };
-        let (device, options) = (Ok(self.device().clone()), self.0.options.clone().timeout(timeout));
+        let parent = Parent { origin, names: names.clone(), ..self.0.parent.clone() };
+        let options = self.0.options.clone().timeout(self.timeout());
+        TeamBuilder {
+            rank: self.position_in(ranks),
+            size: ranks.len(),
+            names: names.as_deref().unwrap_or_default(),
+            all_gather,
+        }
+        .form(Ok(self.device().clone()), &options, parent)
+    }
+
+    /// As [`form_child`](Self::form_child), for a team whose hosts' collectives no longer work.
+    fn form_survivors(&self, attempt: usize, ranks: &[usize], interrupt: Interrupt<'_>) -> Result<Team> {
+        let (platform, roster, timeout) = (self.platform(), &self.0.hosts.roster, self.timeout());
+        let id = TeamId::named(format!("{} survivors {attempt}", roster.id()));
+        let (rank, size) = (self.position_in(ranks), ranks.len());
         if ranks.iter().all(|&rank| roster.shares_process(rank)) {
             let mut gather = ThreadGather::new(platform, id, rank, size, timeout, interrupt);
-            TeamBuilder { rank, size, all_gather: &mut |bytes| gather.all_gather(bytes) }
-                .form(device, &options, parent)
+            self.form_child(ranks, None, &mut |bytes| gather.all_gather(bytes))
         } else {
             let mut hub = Rendezvous { platform, id, rank, size, timeout, interrupt }.meet()?;
-            TeamBuilder { rank, size, all_gather: &mut |bytes| hub.all_gather(bytes) }
-                .form(device, &options, parent)
+            self.form_child(ranks, None, &mut |bytes| hub.all_gather(bytes))
         }
+    }
+
+    fn position_in(&self, ranks: &[usize]) -> usize {
+        ranks.iter().take_while(|&&rank| rank != self.rank()).count()
     }
 
     /// The team that was joined, and each rank's number in it.

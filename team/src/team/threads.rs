@@ -128,7 +128,8 @@ impl TeamOptions {
             let interrupt = || scope.group.lock().failure.clone().map_or(Ok(()), Err);
             let mut gather = ThreadGather::new(platform, id, rank, size, self.timeout, &interrupt);
             let parent = Parent { group: Some(scope.group.clone()), ..Parent::new() };
-            let builder = TeamBuilder { rank, size, all_gather: &mut |bytes| gather.all_gather(bytes) };
+            let builder =
+                TeamBuilder { rank, size, names: &[], all_gather: &mut |bytes| gather.all_gather(bytes) };
             builder.form(self.place(platform, rank), self, parent)
         };
         let run = |rank: usize| {

@@ -173,7 +173,7 @@ fn fail_an_exchange(engine: Engine, while_held: impl FnOnce(&mut Pinned<u8>)) ->
 }
 
 #[test]
-fn the_courier_stays_until_it_has_let_the_stream_go() -> Result<()> {
+fn the_proxy_stays_until_it_has_let_the_stream_go() -> Result<()> {
     fail_an_exchange(Engine::Transport, |_| ())
 }
 

@@ -1,5 +1,7 @@
 //! The cases of `docs/contract/failure.md`.
 
+mod processes;
+
 use super::signal::waits::COMPARISONS;
 use super::team::joining::{expect_released, resource_counts};
 use super::team::{both_ways, exercise};
@@ -15,6 +17,8 @@ pub(super) fn cases() -> Vec<Case> {
         both_ways!(3, a_late_rank_fails_too, ranks(2).expects_timeouts()),
         both_ways!(4, a_rank_that_left_is_named_when_needed, ranks(3)),
         both_ways!(5, a_killed_rank_is_named_within_a_second, ranks(3).processes().destructive()),
+        both_ways!(7, a_replay_follows_the_current_timeout, ranks(2).expects_timeouts()),
+        processes::cases(),
     ]
     .concat();
     cases.extend([
@@ -122,6 +126,27 @@ fn slow_progress_is_no_timeout(cx: &Context, team: Team) -> Verdict {
         stream.replay(&graph)?;
     }
     Ok(stream.synchronize()?)
+}
+
+fn a_replay_follows_the_current_timeout(cx: &Context, team: Team) -> Verdict {
+    let (stream, part) = (cx.stream()?, team.split(0, 0)?);
+    let capture_with = |timeout| {
+        part.set_timeout(timeout);
+        stream.capture(|stream| part.barrier(stream))
+    };
+    let (hasty, patient) = (capture_with(SHORT)?, capture_with(100 * PATIENCE)?);
+    if team.rank() == 1 {
+        cx.platform().sleep(8 * SHORT);
+    }
+    stream.replay(&hasty)?;
+    stream.synchronize()?;
+    team.host_barrier()?;
+    if team.rank() == 0 {
+        part.set_timeout(SHORT);
+        stream.replay(&patient)?;
+    }
+    assert_eq!(await_failure(&part)?.kind(), ErrorKind::Timeout);
+    Ok(())
 }
 
 fn an_abort_drains_a_long_queue(cx: &Context, team: Team) -> Verdict {

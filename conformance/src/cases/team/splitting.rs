@@ -1,5 +1,7 @@
 //! Teams within teams.
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::{exercise, same_everywhere};
 use crate::author::*;
 
@@ -11,6 +13,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(13, bad_splits_are_refused).ranks(2),
         on_team!(14, teams_come_and_go_in_any_order).ranks(4),
         on_team!(14, overlapping_teams_live_at_once).ranks(4),
+        on_team!(15, a_rank_without_descriptors_is_named).ranks(3).processes(),
     ]
 }
 
@@ -105,4 +108,29 @@ fn overlapping_teams_live_at_once(cx: &Context, team: Team) -> Verdict {
         cells.push((cell, [index, (part.rank() + 2) % 3], padding));
     }
     cells.iter().try_for_each(|(cell, expected, _)| expect_same(&stream.download(cell)?, &[*expected]))
+}
+
+/// Rank 1 has one more descriptor to spare in each round, so each call that opens one fails in its turn.
+fn a_rank_without_descriptors_is_named(cx: &Context, team: Team) -> Verdict {
+    let limit = getrlimit(Resource::Nofile);
+    let lowered = Rlimit { current: Some(limit.current.unwrap_or(u64::MAX).min(1024)), ..limit };
+    for spare in 0..100 {
+        cx.platform().settle(PATIENCE)?;
+        setrlimit(Resource::Nofile, lowered).expect("a process can lower its limit");
+        let open = || std::fs::File::open("/dev/null").ok().filter(|_| team.rank() == 1);
+        let mut files: Vec<_> = std::iter::from_fn(open).collect();
+        files.truncate(files.len().saturating_sub(spare));
+        let split = team.split(0, team.size() - team.rank() / 2);
+        drop(files);
+        setrlimit(Resource::Nofile, limit).expect("a process can restore its limit");
+        match split {
+            Ok(part) if spare > 0 => return exercise(cx, &part),
+            Ok(_) => panic!("the split needed no descriptor"),
+            Err(error) => {
+                assert!(spare > 0 || error.cause().contains("Too many open files"), "{error}");
+                assert_eq!(same_everywhere(&team, error)?.rank(), Some(1));
+            }
+        }
+    }
+    panic!("100 descriptors were too few for a split");
 }
