@@ -68,7 +68,10 @@ impl TeamOptions {
         self
     }
 
-    /// Makes collectives compare their arguments across ranks. It is on if any rank asks, and always on the mock.
+    /// In a team that spans machines over a [`Transport`](crate::Transport), makes every rank compare each collective's
+    /// arguments with every other first. Ranks that disagree then get a `Mismatch` where they might have timed out.
+    ///
+    /// It is on if any rank asks, and always on the mock. The ranks of one machine compare their arguments anyway.
     #[must_use]
     pub fn checked(mut self, checked: bool) -> Self {
         self.checked = checked;

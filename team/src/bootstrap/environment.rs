@@ -131,11 +131,16 @@ impl Job {
                 .map_err(|_| Error::invalid(format!("{name} is {value:?}; set it to a number")))
         };
         let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
-        let spreads = match launcher.reach {
-            Reach::LocalSize(local) if variable(local).is_some() => number(local)? < size,
-            Reach::Nodes(nodes) if variable(nodes).is_some() => number(nodes)? > 1,
-            _ => false,
+        let spreads = |launcher: &Launcher| match launcher.reach {
+            Reach::Always => Some(Ok(false)),
+            Reach::LocalSize(local) => variable(local).map(|_| number(local).map(|local| local < size)),
+            Reach::Nodes(nodes) => variable(nodes).map(|_| number(nodes).map(|nodes| nodes > 1)),
         };
+        // An inner launcher's variables are left out, as each rank may set them for a purpose of its own.
+        let this_and_outer = || LAUNCHERS.iter().skip_while(|other| other.name != name);
+        // A script that copies an outer launcher's rank and size to RANK and WORLD_SIZE has that launcher's machines.
+        let mut same_ranks = this_and_outer().filter(|other| number(other.size) == Ok(size));
+        let spreads = same_ranks.find_map(spreads).transpose()?.unwrap_or(false);
         if spreads {
             return Err(Error::unsupported(format!(
                 "{name} has spread the job over several machines, and symgpu opens no network port; join through \
@@ -150,9 +155,7 @@ impl Job {
         let own_id = required.first().filter(|_| launcher.job == [JOB]).and_then(|id| id.parse().ok());
         let id = own_id.unwrap_or_else(|| {
             // Any outer launcher or scheduler counts too: two of its jobs may run one script, with one port.
-            // An inner launcher's variables do not, as each rank may set them for a purpose of its own.
-            let outer = LAUNCHERS.iter().skip_while(|other| other.name != name);
-            let names = outer.flat_map(|launcher| [launcher.job, launcher.also]).flatten();
+            let names = this_and_outer().flat_map(|launcher| [launcher.job, launcher.also]).flatten();
             let settings =
                 names.chain(&SCHEDULERS).filter_map(|name| Some(format!("{name}={}", variable(name)?)));
             let mut key: Vec<_> = settings.collect();
@@ -274,6 +277,7 @@ mod tests {
             (&format!("RANK=2 {TORCH}"), ErrorKind::InvalidArgument, "no rank 2 in a team of 2"),
             (&format!("WORLD_SIZE=65 {TORCH}"), ErrorKind::LimitExceeded, "at most 64"),
             (&format!("LOCAL_WORLD_SIZE=1 {TORCH}"), ErrorKind::Unsupported, "several machines"),
+            (&format!("SLURM_STEP_NUM_NODES=2 WORLD_SIZE=4 {TORCH} {SLURM}"), ErrorKind::Unsupported, "several machines"),
             (&format!("SLURM_STEP_NUM_NODES=2 {SLURM}"), ErrorKind::Unsupported, "several machines"),
         ] {
             let error = read(settings).unwrap_err();

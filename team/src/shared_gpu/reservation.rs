@@ -35,7 +35,8 @@ impl Reservation {
         if count < *wanted.start() {
             let cause = format!(
                 "all {capacity} hardware queues of {device:?} are taken, and each waiting rank needs its own; put \
-                 fewer ranks on it, or give the driver more queues before it starts (see docs/teams.md)"
+                 fewer ranks on it, or start the program with \
+                 CUDA_DEVICE_MAX_CONNECTIONS=32 (CUDA) or GPU_MAX_HW_QUEUES=32 (ROCm)"
             );
             return Err(Error::new(ErrorKind::LimitExceeded, cause));
         }

@@ -77,15 +77,15 @@ struct Saboteur {
 }
 
 impl Saboteur {
-    fn strike(&self) -> Option<u64> {
-        let (team, gate) = self.victim.lock().unwrap().take()?;
+    fn fail_team(&self) -> Option<u64> {
+        let (team, flag) = self.victim.lock().unwrap().take()?;
         team.abort("on purpose");
-        Some(gate)
+        Some(flag)
     }
 
-    unsafe fn hold(&self, stream: RawStream, gate: u64) -> Result<()> {
+    unsafe fn hold(&self, stream: RawStream, flag: u64) -> Result<()> {
         // SAFETY: the stream is live, and the test keeps the word and sets it.
-        unsafe { self.inner().word_ops(stream, &[WordOp::WaitEqual(gate, 1)]) }
+        unsafe { self.inner().word_ops(stream, &[WordOp::WaitEqual(flag, 1)]) }
     }
 }
 
@@ -99,7 +99,7 @@ unsafe impl Layer for Saboteur {
         let waits = ops.iter().any(|op| matches!(op, WordOp::WaitEqual(..)));
         // SAFETY: the caller's promise.
         unsafe {
-            waits.then(|| self.strike()).flatten().map_or(Ok(()), |gate| self.hold(stream, gate))?;
+            waits.then(|| self.fail_team()).flatten().map_or(Ok(()), |flag| self.hold(stream, flag))?;
             self.inner().word_ops(stream, ops)
         }
     }
@@ -129,14 +129,14 @@ unsafe impl Layer for Saboteur {
     ) -> Result<()> {
         // A guard that aborts the network at once must find the work.
         let mut late = self.late.lock().unwrap();
-        *late = self.strike().map(|gate| (on, gate));
+        *late = self.fail_team().map(|flag| (on, flag));
         Ok(())
     }
 
     unsafe fn abort_network(&self, _: RawNetwork) -> Result<()> {
         let mut late = self.late.lock().unwrap();
         // SAFETY: the test keeps the stream.
-        late.take().map_or(Ok(()), |(stream, gate)| unsafe { self.hold(stream, gate) })
+        late.take().map_or(Ok(()), |(stream, flag)| unsafe { self.hold(stream, flag) })
     }
 
     unsafe fn close_network(&self, _: RawNetwork) -> Result<()> {
@@ -157,8 +157,8 @@ fn fail_an_exchange(engine: Engine, while_held: impl FnOnce(&mut Pinned<u8>)) ->
     })?;
     let team = teams.swap_remove(0);
     let device = team.device().clone();
-    let (stream, gate, mut pinned) = (device.stream()?, HostWords::new(&device, 1)?, device.pinned(8)?);
-    *backend.0.victim.lock().unwrap() = Some((team.clone(), gate.address(0)));
+    let (stream, flag, mut pinned) = (device.stream()?, HostWords::new(&device, 1)?, device.pinned(8)?);
+    *backend.0.victim.lock().unwrap() = Some((team.clone(), flag.address(0)));
     let sends = [Message { peer: 1, data: pinned.view() }];
     // SAFETY: nothing is received.
     let queued = unsafe { team.exchange(&stream, Signature([0; 6]), &sends, &[]) };
@@ -167,7 +167,7 @@ fn fail_an_exchange(engine: Engine, while_held: impl FnOnce(&mut Pinned<u8>)) ->
     // Time for whatever is not kept to be released.
     platform.sleep(Duration::from_millis(50));
     while_held(&mut pinned);
-    gate.store(0, 1);
+    flag.store(0, 1);
     drop((stream, pinned));
     platform.settle(PATIENCE)
 }
