@@ -277,7 +277,11 @@ mod tests {
             (&format!("RANK=2 {TORCH}"), ErrorKind::InvalidArgument, "no rank 2 in a team of 2"),
             (&format!("WORLD_SIZE=65 {TORCH}"), ErrorKind::LimitExceeded, "at most 64"),
             (&format!("LOCAL_WORLD_SIZE=1 {TORCH}"), ErrorKind::Unsupported, "several machines"),
-            (&format!("SLURM_STEP_NUM_NODES=2 WORLD_SIZE=4 {TORCH} {SLURM}"), ErrorKind::Unsupported, "several machines"),
+            (
+                &format!("SLURM_STEP_NUM_NODES=2 WORLD_SIZE=4 {TORCH} {SLURM}"),
+                ErrorKind::Unsupported,
+                "several machines",
+            ),
             (&format!("SLURM_STEP_NUM_NODES=2 {SLURM}"), ErrorKind::Unsupported, "several machines"),
         ] {
             let error = read(settings).unwrap_err();

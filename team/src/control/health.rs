@@ -1,5 +1,6 @@
 //! A team's first failure, as every rank sees it.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -23,6 +24,18 @@ const PEER_LEFT: u8 = 7;
 
 /// Short enough that the reason fits its page when every byte needs a six-byte escape.
 const MAX_CAUSE_BYTES: usize = 640;
+
+thread_local! {
+    /// The scopes of `Team::with_timeout` on this thread, outermost first, each with the address of its `Health`.
+    static SCOPES: RefCell<Vec<(usize, Duration)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The top bit of a kernel's timeout says that it is the launch's own. As in team.cuh.
+const OWN_TIMEOUT: u64 = 1 << 63;
+
+fn nanoseconds(timeout: Duration) -> u64 {
+    timeout.as_nanos().min(u128::from(OWN_TIMEOUT - 1)) as u64
+}
 
 /// One rank's view of whether its team works.
 pub(crate) struct Health {
@@ -62,7 +75,7 @@ impl Health {
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        let nanoseconds = timeout.as_nanos().min(i64::MAX as u128) as u64;
+        let nanoseconds = nanoseconds(timeout);
         self.timeout_ns.store(nanoseconds, Ordering::Relaxed);
         if !self.process.is_parent() {
             let word = self.control.timeout(self.rank);
@@ -71,9 +84,32 @@ impl Health {
         }
     }
 
+    /// The rank's timeout, whatever scope the thread is in.
+    pub fn rank_timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed))
+    }
+
+    /// The timeout that this thread's waits have in place of the rank's.
     #[inline]
-    pub fn timeout_ns(&self) -> u64 {
-        self.timeout_ns.load(Ordering::Relaxed)
+    pub fn scoped_timeout(&self) -> Option<Duration> {
+        let owner = std::ptr::from_ref(self).addr();
+        // A thread that is ending has lost its list, and is in no scope.
+        SCOPES.try_with(|scopes| Some(scopes.borrow().iter().rfind(|scope| scope.0 == owner)?.1)).ok()?
+    }
+
+    pub fn with_timeout<R>(&self, timeout: Duration, body: impl FnOnce() -> R) -> R {
+        SCOPES.with_borrow_mut(|scopes| scopes.push((std::ptr::from_ref(self).addr(), timeout)));
+        let _leave = scopeguard::guard((), |()| _ = SCOPES.with_borrow_mut(Vec::pop));
+        body()
+    }
+
+    /// `Team::timeout_ns` of the device header.
+    #[inline]
+    pub fn kernel_timeout(&self) -> u64 {
+        match self.scoped_timeout() {
+            Some(timeout) => nanoseconds(timeout) | OWN_TIMEOUT,
+            None => self.timeout_ns.load(Ordering::Relaxed),
+        }
     }
 
     pub fn abandon(&self) {
@@ -190,6 +226,6 @@ impl ErrorState for Health {
     }
 
     fn timeout(&self) -> Duration {
-        Duration::from_nanos(self.timeout_ns())
+        self.scoped_timeout().unwrap_or_else(|| self.rank_timeout())
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use symgpu_hal::extend::{ErrorState, Held, HostWords, Usage};
+use symgpu_hal::extend::{Held, HostWords, Usage};
 use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, StreamInternals, ViewInternals};
 use symgpu_hal::raw::{Role, Wait, WordOp};
 use symgpu_hal::{Device, Error, Platform, Result, Stream, View};
@@ -51,6 +51,8 @@ struct Chunk {
 struct Request {
     sends: Vec<Chunk>,
     receives: Vec<Chunk>,
+    /// In place of the rank's timeout.
+    timeout: Option<Duration>,
 }
 
 /// A request that the transport is working on.
@@ -119,6 +121,7 @@ impl NetworkProxy {
         &self,
         stream: &Stream,
         signature: Signature,
+        timeout: Option<Duration>,
         [sends, receives]: [&[Message<'_>]; 2],
         submit: impl Fn(&Held<Arc<dyn Send + Sync>>, &[WordOp]) -> Result<()>,
     ) -> Result<()> {
@@ -132,7 +135,7 @@ impl NetworkProxy {
             for (chunk, data) in sends.iter().zip(outgoing) {
                 stream.copy_bytes(staging.slice(chunk.staged.clone())?, data)?;
             }
-            let request = Arc::new(Request { sends, receives });
+            let request = Arc::new(Request { sends, receives, timeout });
             let (number, done) = (self.register(&request), self.words.address(DONE));
             let ops = [
                 WordOp::Write(self.words.address(REQUEST), number),
@@ -218,8 +221,9 @@ impl ProxyState {
         if now < transfer.deadline {
             return Some(transfer.deadline);
         }
+        let timeout = transfer.request.timeout.unwrap_or(self.health.rank_timeout());
         let late_peer = transfer.late_peer(&self.channel).map(|peer| peer.unwrap_or(self.rank));
-        self.give_up(late_peer.map_or_else(|error| error, |peer| silent(peer, self.health.timeout())));
+        self.give_up(late_peer.map_or_else(|error| error, |peer| silent(peer, timeout)));
         None
     }
 
@@ -240,8 +244,8 @@ impl ProxyState {
             payloads.push(start_payload(&self.channel, &self.staging, chunk, true)?);
         }
         Ok(Transfer {
+            deadline: now.saturating_add(request.timeout.unwrap_or(self.health.rank_timeout())),
             request,
-            deadline: now.saturating_add(self.health.timeout()),
             headers,
             sent_headers,
             payloads,

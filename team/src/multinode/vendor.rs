@@ -23,6 +23,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const OUTSIDE: u64 = 0;
 const INSIDE: u64 = 1;
 const SEEN: u64 = 2;
+/// From this bit up, the word holds the exchange's own timeout in milliseconds, or 0 for the rank's.
+const TIMEOUT_SHIFT: u32 = 2;
 
 /// An open network.
 pub(crate) struct Vendor(Held<Arc<Network>>);
@@ -83,10 +85,13 @@ impl Vendor {
         };
         let (sends, receives) = (raw(sends, |_| 0), raw(receives, |peer| peer + 1));
         let set_word = |state| [WordOp::Write(network.word.address(0), state)];
+        let milliseconds =
+            |timeout: Duration| timeout.as_millis().clamp(1, (u64::MAX >> TIMEOUT_SHIFT).into()) as u64;
+        let inside = INSIDE | network.health.scoped_timeout().map_or(0, milliseconds) << TIMEOUT_SHIFT;
         let queue = || {
             // SAFETY: `usage` keeps the network, its word and the messages, and the guard ends the wait.
             stream.enqueue(&usage, |backend, stream| unsafe {
-                backend.word_ops(stream, &set_word(INSIDE))?;
+                backend.word_ops(stream, &set_word(inside))?;
                 backend.exchange(network.raw, stream, &sends, &receives)
             })?;
             self.await_ready()?;
@@ -146,27 +151,31 @@ impl Network {
     /// Fails the team if the exchange under way has failed or stalled. `since` is when it was first seen.
     fn inspect(&self, since: &mut Duration) {
         let now = self.platform.now();
-        match self.word().compare_exchange(INSIDE, SEEN, Ordering::AcqRel, Ordering::Acquire) {
-            Ok(_) => *since = now,
-            Err(SEEN) => {
-                let stalled = (now - *since >= self.health.timeout()).then(|| {
-                    let rank = self.health.name(self.health.rank);
-                    let cause = format!("rank {rank} timed out waiting for another machine on a stream");
-                    Error::new(ErrorKind::Timeout, cause)
-                });
-                self.poll().err().or(stalled).map(|error| self.health.fail_in_background(error));
-            }
-            _ => {}
+        let mark = |word| (word != OUTSIDE).then_some(word | SEEN);
+        let Ok(word) = self.word().fetch_update(Ordering::AcqRel, Ordering::Acquire, mark) else { return };
+        if word & SEEN == 0 {
+            *since = now;
+            return;
         }
+        let timeout = match word >> TIMEOUT_SHIFT {
+            0 => self.health.rank_timeout(),
+            milliseconds => Duration::from_millis(milliseconds),
+        };
+        let stalled = (now - *since >= timeout).then(|| {
+            let rank = self.health.name(self.health.rank);
+            Error::new(
+                ErrorKind::Timeout,
+                format!("rank {rank} timed out waiting for another machine on a stream"),
+            )
+        });
+        self.poll().err().or(stalled).map(|error| self.health.fail_in_background(error));
     }
 }
 
 fn guard(platform: &Platform, network: &Weak<Network>) {
     let mut since = Duration::ZERO;
     while let Some(network) = network.upgrade() {
-        if network.word().load(Ordering::Acquire) != OUTSIDE {
-            network.inspect(&mut since);
-        }
+        network.inspect(&mut since);
         if network.health.has_failed() {
             return network.abort();
         }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use symgpu_hal::extend::{ErrorState, Held, Usage};
+use symgpu_hal::extend::{Held, Usage};
 use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, StreamInternals, log_failure};
 use symgpu_hal::raw::{Address, RawStream, WordOp};
 use symgpu_hal::{Device, Result, Stream};
@@ -116,6 +116,8 @@ struct Slot {
     /// When the record was marked, or its wait last ended.
     since: Duration,
     ended: bool,
+    /// In place of the rank's timeout.
+    timeout: Option<Duration>,
 }
 
 /// The wait records of one rank.
@@ -147,13 +149,17 @@ impl WaitRecords {
     /// The record for the next wait on `stream`, unless all are taken.
     pub fn lease(&mut self, stream: &Stream, capturing: bool) -> Option<Lease> {
         let raw = stream.timeline().raw;
-        // A graph may run on any stream, and beside the one that captured it.
-        if let Some(lease) = self.leases.get(&raw).filter(|_| !capturing) {
+        // A stream's waits share one record. But a graph may run on any stream, also beside the one that captured it,
+        // and a record has one timeout.
+        let timeout = self.health.scoped_timeout();
+        let is_shared = !capturing && timeout.is_none();
+        if let Some(lease) = self.leases.get(&raw).filter(|_| is_shared) {
             return Some(lease.clone());
         }
-        let slot = self.slots.iter().find(|slot| Arc::strong_count(&slot.record) == 1)?;
+        let slot = self.slots.iter_mut().find(|slot| Arc::strong_count(&slot.record) == 1)?;
+        slot.timeout = timeout;
         let lease = Held::new(stream.platform(), slot.record.clone());
-        if !capturing {
+        if is_shared {
             self.leases.insert(raw, lease.clone());
         }
         Some(lease)
@@ -163,7 +169,7 @@ impl WaitRecords {
         self.slots.extend((0..RECORDS_PER_PAGE).map(|index| {
             let record = Arc::new(WaitRecord { page: page.clone(), index });
             record.words().iter().for_each(|word| word.store(0, Ordering::Release));
-            Slot { record, since: Duration::ZERO, ended: false }
+            Slot { record, since: Duration::ZERO, ended: false, timeout: None }
         }));
     }
 
@@ -195,7 +201,7 @@ impl WaitRecords {
         let slot = &self.slots[index];
         let (awaited, rank) = (slot.record.awaited(word), self.health.rank);
         if !self.health.has_failed() {
-            let deadline = slot.since.saturating_add(self.health.timeout());
+            let deadline = slot.since.saturating_add(slot.timeout.unwrap_or(self.health.rank_timeout()));
             let is_alone = self.waits_alone(awaited);
             match self.departed_peer(awaited) {
                 Some(peer) if slot.record.read() == word | SEEN => {

@@ -31,7 +31,7 @@ impl TeamHandle {
         Self {
             rank: health.rank as u32,
             size: health.control.size as u32,
-            timeout_ns: health.timeout_ns(),
+            timeout_ns: health.kernel_timeout(),
             status: health.control.status().address,
             state: state.handle(state.local()),
         }
@@ -152,14 +152,20 @@ impl Team {
                     vendor.exchange(stream, [sends, receives], |usage| self.add_to(usage))
                 }
                 (None, Hosts::Transport(_, proxy)) => {
-                    proxy.exchange(stream, signature, [sends, receives], |request, ops| {
-                        let mut usage = Usage::new();
-                        // A team that fails meanwhile refuses the closing turn, so each wait keeps the proxy itself.
-                        self.add_to(usage.keep(request).keep(held));
-                        proxy.add_to(&mut usage);
-                        // SAFETY: `usage` keeps the words, and the proxy ends the wait within the team's deadline.
-                        stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, ops) })
-                    })
+                    proxy.exchange(
+                        stream,
+                        signature,
+                        self.health().scoped_timeout(),
+                        [sends, receives],
+                        |request, ops| {
+                            let mut usage = Usage::new();
+                            // A team that fails meanwhile refuses the closing turn, so each wait keeps the proxy itself.
+                            self.add_to(usage.keep(request).keep(held));
+                            proxy.add_to(&mut usage);
+                            // SAFETY: `usage` keeps the words, and the proxy ends the wait within the team's deadline.
+                            stream.enqueue(&usage, |backend, stream| unsafe { backend.word_ops(stream, ops) })
+                        },
+                    )
                 }
             };
             queued.and_then(|()| take_turn()).map_err(|error| self.fail(error))

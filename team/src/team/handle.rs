@@ -148,6 +148,22 @@ impl Team {
         self.health().set_timeout(timeout);
     }
 
+    /// Runs `body`, in which this thread's waits for the team have their own timeout. [`Duration::MAX`] means none.
+    ///
+    /// That holds for the work that it queues or captures, whenever that runs, and for its waits on the host. A wait
+    /// that passes this timeout fails the team as any other does. One with none still ends if the team fails.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+    /// // The other ranks may be idle for hours.
+    /// team.with_timeout(Duration::MAX, || team.host_barrier())?;
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn with_timeout<R>(&self, timeout: Duration, body: impl FnOnce() -> R) -> R {
+        self.health().with_timeout(timeout, body)
+    }
+
     /// Fails the team, which ends every rank's waits with [`ErrorKind::Aborted`]. An earlier failure is kept.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.fail(aborted(self.health().name(self.health().rank), reason));

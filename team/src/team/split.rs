@@ -235,7 +235,7 @@ impl Team {
         let (root, originals) = self.origin();
         let origin = Some((root, ranks.iter().map(|&rank| originals[rank]).collect()));
         let parent = Parent { origin, names: names.clone(), ..self.0.parent.clone() };
-        let options = self.0.options.clone().timeout(self.timeout());
+        let options = self.0.options.clone().timeout(self.health().rank_timeout());
         TeamBuilder {
             rank: self.position_in(ranks),
             size: ranks.len(),

@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         both_ways!(4, a_rank_that_left_is_named_when_needed, ranks(3)),
         both_ways!(5, a_killed_rank_is_named_within_a_second, ranks(3).processes().destructive()),
         both_ways!(7, a_replay_follows_the_current_timeout, ranks(2).expects_timeouts()),
+        both_ways!(12, a_wait_can_have_its_own_timeout, ranks(2).expects_timeouts()),
         processes::cases(),
     ]
     .concat();
@@ -144,6 +145,32 @@ fn a_replay_follows_the_current_timeout(cx: &Context, team: Team) -> Verdict {
     if team.rank() == 0 {
         part.set_timeout(SHORT);
         stream.replay(&patient)?;
+    }
+    assert_eq!(await_failure(&part)?.kind(), ErrorKind::Timeout);
+    Ok(())
+}
+
+pub(super) fn a_wait_can_have_its_own_timeout(cx: &Context, team: Team) -> Verdict {
+    let (stream, part) = (cx.stream()?, team.split(0, 0)?);
+    let (communicator, mut values) = (Communicator::new(&part)?, stream.upload(&[team.rank() as u32; 4])?);
+    let last = team.size() - 1;
+    // Rank 0 waits with no timeout for much longer than the team's.
+    if team.rank() == 0 {
+        part.set_timeout(SHORT);
+        part.with_timeout(Duration::MAX, || communicator.receive(&stream, &mut values, last))?;
+        expect_same(&stream.download(&values)?, &[last as u32; 4])?;
+        assert_eq!(part.timeout(), SHORT);
+        part.set_timeout(100 * PATIENCE);
+    } else if team.rank() == last {
+        cx.platform().sleep(8 * SHORT);
+        communicator.send(&stream, &values, 0)?;
+        stream.synchronize()?;
+    }
+    team.host_barrier()?;
+    // A graph keeps a timeout that is much shorter than the team's.
+    if team.rank() == 0 {
+        let receive = |stream: &Stream| communicator.receive(stream, &mut values, last);
+        stream.replay(&part.with_timeout(SHORT, || stream.capture(receive))?)?;
     }
     assert_eq!(await_failure(&part)?.kind(), ErrorKind::Timeout);
     Ok(())

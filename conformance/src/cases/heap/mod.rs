@@ -24,8 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(6, a_panicking_rank_leaves_its_copy_mapped).ranks(2),
         on_team!(6, a_buffer_outlives_its_team).ranks(2),
         on_team!(7, trim_gives_memory_back).ranks(2),
-        on_team!(8, different_buffers_in_a_collective_are_an_error)
-            .ranks(2),
+        on_team!(8, different_buffers_in_a_collective_are_an_error).ranks(2),
     ]
 }
 

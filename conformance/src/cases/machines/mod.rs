@@ -16,7 +16,7 @@ type Body = fn(&Context, Team, &Mutex<Network>) -> Verdict;
 const MACHINES: [&str; 5] = ["a", "b", "a", "c", "b"];
 
 pub(super) fn cases() -> Vec<Case> {
-    let bodies: [(u32, &str, Body); 8] = [
+    let bodies: [(u32, &str, Body); 9] = [
         (1, "a_team_knows_its_machines", a_team_knows_its_machines),
         (2, "hosts_agree_across_machines", hosts_agree_across_machines),
         (3, "one_sided_operations_stay_on_their_machine", one_sided_operations_stay_on_their_machine),
@@ -25,6 +25,9 @@ pub(super) fn cases() -> Vec<Case> {
         (5, "a_part_crosses_once", a_part_crosses_once),
         (6, "an_abort_reaches_every_machine", an_abort_reaches_every_machine),
         (6, "a_silent_machine_is_a_timeout", a_silent_machine_is_a_timeout),
+        (6, "a_receive_can_have_its_own_timeout", |cx, team, _| {
+            super::failure::a_wait_can_have_its_own_timeout(cx, team)
+        }),
     ];
     let case = |(rule, name, body): (u32, &str, Body)| {
         let network = Arc::new(Mutex::new(Network::default()));
