@@ -7,10 +7,28 @@ use symgpu_hal::{Error, Result};
 use crate::Cuda;
 use crate::api::{MulticastProperties, handle_types};
 
-/// `CU_MULTICAST_GRANULARITY_MINIMUM`.
+// `CUmulticastGranularity_flags`.
 const MINIMUM: u32 = 0;
+const RECOMMENDED: u32 = 1;
 
 impl Cuda {
+    fn group_granularity(
+        &self,
+        device: Ordinal,
+        devices: usize,
+        sharing: Sharing,
+        which: u32,
+    ) -> Result<usize> {
+        let _current = self.enter_relaxed(device)?;
+        let of_segments = self.segment_granularity(device)?;
+        let properties = self.group_properties(device, devices, of_segments, sharing)?;
+        // SAFETY: the call only writes its result.
+        let of_groups =
+            written(|bytes| unsafe { self.api.cuMulticastGetGranularity(bytes, &properties, which) })?;
+        // Both are powers of two.
+        Ok(of_groups.max(of_segments))
+    }
+
     fn group_properties(
         &self,
         device: Ordinal,
@@ -31,14 +49,16 @@ impl Cuda {
 // SAFETY: each segment is bound whole, at offset 0 of the group.
 unsafe impl Multicast for Cuda {
     fn multicast_granularity(&self, device: Ordinal, devices: usize, sharing: Sharing) -> Result<usize> {
-        let _current = self.enter_relaxed(device)?;
-        let of_segments = self.segment_granularity(device)?;
-        let properties = self.group_properties(device, devices, of_segments, sharing)?;
-        // SAFETY: the call only writes its result.
-        let of_groups =
-            written(|bytes| unsafe { self.api.cuMulticastGetGranularity(bytes, &properties, MINIMUM) })?;
-        // Both are powers of two.
-        Ok(of_groups.max(of_segments))
+        self.group_granularity(device, devices, sharing, MINIMUM)
+    }
+
+    fn recommended_multicast_granularity(
+        &self,
+        device: Ordinal,
+        devices: usize,
+        sharing: Sharing,
+    ) -> Result<usize> {
+        self.group_granularity(device, devices, sharing, RECOMMENDED)
     }
 
     fn create_multicast(

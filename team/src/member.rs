@@ -88,6 +88,13 @@ impl Roster {
         (0..self.members.len()).all(|rank| self.shares_process(rank))
     }
 
+    pub fn process_count(&self) -> usize {
+        let is_first = |(rank, member): &(usize, &Member)| {
+            !self.members[..*rank].iter().any(|other| other.shares_process(member))
+        };
+        self.members.iter().enumerate().filter(is_first).count()
+    }
+
     pub fn is_one_device(&self) -> bool {
         self.ranks_on_gpu_of(0) == self.members.len()
     }

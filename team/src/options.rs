@@ -49,7 +49,9 @@ impl Default for TeamOptions {
 }
 
 impl TeamOptions {
-    /// [`DEFAULT_TIMEOUT`], and rank r on device r modulo their count.
+    /// [`DEFAULT_TIMEOUT`], and a machine's rank r on device r modulo their count.
+    ///
+    /// For a process that a launcher has started, r is its local rank in the job, whichever team it joins.
     pub fn new() -> Self {
         Self::default()
     }
@@ -127,9 +129,15 @@ impl TeamOptions {
         }
     }
 
-    pub(crate) fn place(&self, platform: &Platform, rank: usize) -> Result<Device> {
+    /// `rank` counts among the team's ranks on this machine, and `local_rank` among all of the job's processes there.
+    pub(crate) fn place(
+        &self,
+        platform: &Platform,
+        rank: usize,
+        local_rank: Option<usize>,
+    ) -> Result<Device> {
         match self.devices.as_deref() {
-            None => platform.device(rank % platform.device_count().max(1)),
+            None => platform.device(local_rank.unwrap_or(rank) % platform.device_count().max(1)),
             Some([]) => Err(Error::invalid("the list of devices is empty; name at least one")),
             Some(ordinals) => platform.device(ordinals[rank % ordinals.len()]),
         }

@@ -156,6 +156,7 @@ layer! {
     }
     @unsafe Multicast {
         fn multicast_granularity(device: Ordinal, devices: usize, sharing: Sharing) -> Result<usize>;
+        fn recommended_multicast_granularity(device: Ordinal, devices: usize, sharing: Sharing) -> Result<usize>;
         fn create_multicast(device: Ordinal, devices: usize, bytes: usize, sharing: Sharing)
             -> Result<RawMulticast>;
         unsafe fn export_multicast(group: RawMulticast) -> Result<Exported>;

@@ -11,6 +11,8 @@ const CAPABILITY: &str = "hardware multicast";
 /// adds its device. *All ranks agree.* Every rank binds its segment and maps the group. *All agree again.*
 /// Binding and mapping may block until every device is added, which the first agreement rules out.
 ///
+/// **Lifetime.** A binding lasts until it is undone or the group is gone, also after its process has ended.
+///
 /// **Access.** Only `multimem` instructions may use the mapped address.
 ///
 /// Undoing any step may wait as a [free](super::Memory) does.
@@ -22,6 +24,16 @@ pub unsafe trait Multicast {
     /// The size that a group over `devices` devices is a multiple of. Segments can have that size too.
     fn multicast_granularity(&self, _device: Ordinal, _devices: usize, _sharing: Sharing) -> Result<usize> {
         lacks(CAPABILITY)
+    }
+
+    /// The multiple of that size at which groups are fastest.
+    fn recommended_multicast_granularity(
+        &self,
+        device: Ordinal,
+        devices: usize,
+        sharing: Sharing,
+    ) -> Result<usize> {
+        self.multicast_granularity(device, devices, sharing)
     }
 
     /// Creates a group for `devices` distinct devices.
@@ -75,7 +87,7 @@ pub unsafe trait Multicast {
     ///
     /// # Safety
     ///
-    /// No work of this rank uses the group.
+    /// No work of any rank uses the group.
     unsafe fn unbind_multicast(
         &self,
         _group: RawMulticast,

@@ -3,6 +3,7 @@
 pub(crate) mod custom;
 pub(crate) mod environment;
 pub(crate) mod gather;
+pub(crate) mod local_rank;
 pub(crate) mod lockstep;
 pub(crate) mod mesh;
 pub(crate) mod registry;

@@ -1,27 +1,21 @@
 //! The memory that the hosts of a team share.
 //!
-//! Its first part is pinned, so kernels and streams see it too. Ranks of one process share one `Control`;
-//! processes map one anonymous file, which has no name to leave behind.
+//! Kernels and streams see its first part too. Ranks of one process share one `Control`.
 
 use std::any::Any;
-use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::{self, NonNull};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-
-use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals, Reach};
+use symgpu_hal::internal::{Allocation, DeviceInternals, PlatformInternals};
 use symgpu_hal::raw::{Address, RawPinned};
 use symgpu_hal::{Device, Error, Platform, Result};
 
 use crate::control::report::FailureReport;
-use crate::errors::system;
+use crate::control::shared_memory::SharedMemory;
 use crate::options::MAX_RANKS;
-use crate::os::syscall;
 
 /// The words of one rank's message page, and of its reason for a failure.
 pub(crate) const PAGE_WORDS: usize = 512;
@@ -78,40 +72,23 @@ pub(crate) struct Control {
 
 enum Backing {
     Process { _pinned: Arc<Allocation>, hosts: Box<[AtomicU64]> },
-    Machine { file: Arc<MappedFile>, device: usize },
-}
-
-struct MappedFile {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: the mapping is only ever used through atomics.
-unsafe impl Send for MappedFile {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for MappedFile {}
-
-impl Drop for MappedFile {
-    fn drop(&mut self) {
-        // SAFETY: the range is this value's own mapping, and nothing borrows it any more.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
-    }
+    Machine(SharedMemory),
 }
 
 fn pinned_words(size: usize) -> usize {
     FLAGS + 2 * size * size
 }
 
-/// Whole pages, on machines with pages of 64 KiB too.
+/// Where the hosts' words start in shared memory: on a page of their own.
 fn pinned_bytes(size: usize) -> usize {
-    (8 * pinned_words(size)).next_multiple_of(64 << 10)
+    (8 * pinned_words(size)).next_multiple_of(4096)
 }
 
 fn host_words(size: usize) -> usize {
     PAGE_WORDS * (1 + 3 * size)
 }
 
-fn file_bytes(size: usize) -> usize {
+fn shared_bytes(size: usize) -> usize {
     pinned_bytes(size) + 8 * host_words(size)
 }
 
@@ -131,25 +108,23 @@ impl Control {
         Ok(control)
     }
 
-    /// The zeroed file that each process of a team then maps.
-    pub fn create_file(size: usize) -> Result<OwnedFd> {
-        let failed = |errno| system("create the team's shared memory", errno);
-        let file = syscall(|| memfd_create("symgpu-team", MemfdFlags::CLOEXEC)).map_err(failed)?;
-        syscall(|| ftruncate(&file, file_bytes(size) as u64)).map_err(failed)?;
-        Ok(file)
+    /// For a team of several `processes`. One of them makes it, and the others [`open`](Self::open) it.
+    pub fn create(
+        device: &Device,
+        size: usize,
+        processes: usize,
+        send: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
+    ) -> Result<Self> {
+        let memory = SharedMemory::create(device, shared_bytes(size), processes, 1)?;
+        // SAFETY: the memory holds this many bytes, and nobody else has it yet.
+        unsafe { memory.pinned().host.write_bytes(0, shared_bytes(size)) };
+        send(memory.descriptor()?)?;
+        Ok(Self::new(device, size, memory.pinned(), Backing::Machine(memory)))
     }
 
-    /// Maps what [`create_file`](Self::create_file) made for the same size.
-    pub fn in_file(device: &Device, size: usize, file: impl AsFd) -> Result<Self> {
-        let (bytes, access) = (file_bytes(size), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel picks a free range.
-        let start = syscall(|| unsafe { mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) });
-        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
-        let start = start.map_err(|errno| system("map the team's shared memory", errno))?;
-        let file = Arc::new(MappedFile { start, bytes });
-        // SAFETY: the drop keeps the mapping until it has been unpinned.
-        let pinned = unsafe { device.platform().backend().pin(device.ordinal(), start, pinned_bytes(size)) }?;
-        Ok(Self::new(device, size, pinned, Backing::Machine { file, device: device.ordinal() }))
+    pub fn open(device: &Device, size: usize, file: impl AsFd) -> Result<Self> {
+        let memory = SharedMemory::open(device, file, shared_bytes(size))?;
+        Ok(Self::new(device, size, memory.pinned(), Backing::Machine(memory)))
     }
 
     fn new(device: &Device, size: usize, pinned: RawPinned, backing: Backing) -> Self {
@@ -168,9 +143,9 @@ impl Control {
     fn host_words(&self) -> &[AtomicU64] {
         match &self.backing {
             Backing::Process { hosts, .. } => hosts,
-            // SAFETY: as for the pinned words, which these follow in the file.
-            Backing::Machine { file, .. } => unsafe {
-                let start = file.start.add(pinned_bytes(self.size));
+            // SAFETY: as for the pinned words, which these follow in the memory.
+            Backing::Machine(memory) => unsafe {
+                let start = memory.pinned().host.add(pinned_bytes(self.size));
                 std::slice::from_raw_parts(start.as_ptr().cast(), host_words(self.size))
             },
         }
@@ -276,19 +251,6 @@ impl Control {
     #[inline]
     fn page(&self, rank: usize, index: usize) -> &[AtomicU64] {
         &self.host_words()[PAGE_WORDS * (1 + 3 * rank + index)..][..PAGE_WORDS]
-    }
-}
-
-impl Drop for Control {
-    fn drop(&mut self) {
-        if let Backing::Machine { file, device } = &self.backing {
-            let (file, device, pinned) = (file.clone(), *device, self.pinned);
-            self.platform.free(Reach::Everywhere, move |backend| {
-                let _mapped_until_unpinned = file;
-                // SAFETY: all work that uses these words keeps the `Control`.
-                unsafe { backend.unpin(device, pinned) }
-            });
-        }
     }
 }
 

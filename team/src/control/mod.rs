@@ -4,3 +4,4 @@ pub(crate) mod agreement;
 pub(crate) mod block;
 pub(crate) mod health;
 pub(crate) mod report;
+pub(crate) mod shared_memory;

@@ -4,7 +4,6 @@ pub(crate) mod allocator;
 pub(crate) mod buffer;
 pub(crate) mod collective;
 pub(crate) mod free_list;
-pub(crate) mod host_memory;
 pub(crate) mod interconnect;
 pub(crate) mod membership;
 pub(crate) mod segment;

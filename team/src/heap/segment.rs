@@ -10,7 +10,7 @@ use symgpu_hal::{AsView, Buffer, Device, Error, ErrorKind, NoGrowth, Platform, R
 
 use crate::control::agreement::{Call, IpcHandle};
 use crate::control::health::Health;
-use crate::heap::host_memory::HostMapping;
+use crate::control::shared_memory::SharedMemory;
 use crate::heap::interconnect::Interconnect;
 use crate::options::NodeTransport;
 
@@ -113,14 +113,14 @@ fn explain(what: &str, error: &Error) -> Error {
 /// What keeps each rank's copy mapped.
 enum Copies {
     Device(Vec<Arc<Mapping>>),
-    Host(Vec<Arc<HostMapping>>),
+    Host(Vec<Arc<SharedMemory>>),
 }
 
 impl Copies {
     fn addresses(&self) -> Vec<Address> {
         match self {
             Self::Device(copies) => copies.iter().map(|copy| copy.address).collect(),
-            Self::Host(copies) => copies.iter().map(|copy| copy.address()).collect(),
+            Self::Host(copies) => copies.iter().map(|copy| copy.pinned().address).collect(),
         }
     }
 }
@@ -141,6 +141,23 @@ fn exchange<T: Any + Send + Sync>(
         map(handle).map_err(|error| explain(&format!("cannot map the memory of rank {peer}"), &error))
     };
     Ok(handles.into_iter().flatten().enumerate().map(map).collect())
+}
+
+/// As [`exchange`], for a team without peer access. Pinned memory serves every device of a process.
+fn host_copies(call: &Call<'_>, device: &Device, bytes: usize) -> Result<Result<Vec<Arc<SharedMemory>>>> {
+    let (roster, ranks) = (call.roster(), call.roster().members.len());
+    let uses = 1 + (0..ranks).filter(|&rank| !roster.shares_process(rank)).count();
+    let export = |own: &SharedMemory| {
+        Ok(Exported { bytes: Vec::new(), descriptor: Some(own.descriptor()?.try_clone_to_owned()?) })
+    };
+    let map = |handle| match handle {
+        IpcHandle::Local(copy) => Ok(copy),
+        IpcHandle::Remote(Exported { descriptor: Some(file), .. }) => {
+            SharedMemory::open(device, file, bytes).map(Arc::new)
+        }
+        IpcHandle::Remote(_) => Err(Error::invalid("the rank sent no descriptor of its memory")),
+    };
+    exchange(call, bytes, || SharedMemory::create(device, bytes, uses, ranks).map(Arc::new), export, map)
 }
 
 /// Every rank's copy, as this rank maps them. Work that uses one must keep this alive.
@@ -176,12 +193,7 @@ impl SegmentFactory {
         let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
         let copies = if self.interconnect.transport == NodeTransport::Host {
-            let create =
-                || HostMapping::create(device, whole, self.health.control.size, sharing == Sharing::Machine);
-            exchange(call, whole, create, HostMapping::export, |peer| {
-                HostMapping::of_peer(peer, device, whole)
-            })?
-            .map(Copies::Host)
+            host_copies(call, device, whole)?.map(Copies::Host)
         } else {
             // SAFETY: the mapping keeps its segment.
             let export = |own: &Mapping| unsafe {

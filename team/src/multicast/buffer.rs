@@ -33,7 +33,10 @@ pub enum MulticastMode {
 
 /// How to allocate a multicast buffer. All ranks pass the same options.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct MulticastOptions(Choice);
+pub struct MulticastOptions {
+    choice: Choice,
+    recommended_granularity: bool,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Choice {
@@ -52,13 +55,19 @@ impl MulticastOptions {
     /// Fails with the reason instead of falling back to emulation.
     #[must_use]
     pub fn require_hardware(self) -> Self {
-        Self(Choice::Hardware)
+        Self { choice: Choice::Hardware, ..self }
     }
 
     /// Never uses the hardware, so that load-reduce always sums in rank order.
     #[must_use]
     pub fn emulated(self) -> Self {
-        Self(Choice::Emulated)
+        Self { choice: Choice::Emulated, ..self }
+    }
+
+    /// Grows the heap in the steps at which the switch is fastest, which can be hundreds of MiB, and not in the smallest.
+    #[must_use]
+    pub fn recommended_granularity(self) -> Self {
+        Self { recommended_granularity: true, ..self }
     }
 }
 
@@ -94,14 +103,14 @@ impl<T: Pod> MulticastBuffer<T> {
     pub fn new(team: &Team, len: usize, options: MulticastOptions) -> Result<Self> {
         team.collective("Team::alloc_multicast", |call| {
             team.require_one_machine()?;
-            let request = format!("{len} of {} ({:?})", std::any::type_name::<T>(), options.0);
+            let request = format!("{len} of {} ({:?})", std::any::type_name::<T>(), options.choice);
             let requests = call.gather(size_in_bytes::<T>(len).map(|_| request))?;
             require_equal("the request", requests.iter(), "ask for the same length, type and options")?;
             let in_hardware = || {
-                let arena = Hardware::probe(team, call)?;
+                let arena = Hardware::probe(team, call, options.recommended_granularity)?;
                 Self::allocate(team, call, len, Some(&arena), MulticastMode::Hardware)
             };
-            let reason = match options.0 {
+            let reason = match options.choice {
                 Choice::Emulated => "the caller asked for it".to_owned(),
                 Choice::Hardware => return in_hardware(),
                 Choice::Either => match in_hardware() {

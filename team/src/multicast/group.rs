@@ -9,6 +9,7 @@ use symgpu_hal::{Error, Platform, Result};
 use crate::control::agreement::{Call, IpcHandle};
 use crate::heap::collective::Arena;
 use crate::heap::segment::{Attachment, Backing, Segment};
+use crate::multicast::keep_alive::KeptForPeers;
 use crate::options::NodeTransport;
 use crate::team::handle::Team;
 
@@ -35,7 +36,7 @@ pub(crate) struct Binding {
 
 impl<'a> Hardware<'a> {
     /// Gives all ranks the arena, or the same reason why there is none.
-    pub fn probe(team: &'a Team, call: &Call<'_>) -> Result<Self> {
+    pub fn probe(team: &'a Team, call: &Call<'_>, recommended: bool) -> Result<Self> {
         let sharing = if team.is_one_process() { Sharing::Process } else { Sharing::Machine };
         let device = team.device();
         let granularity = if !device.info().multicast {
@@ -44,6 +45,12 @@ impl<'a> Hardware<'a> {
             Err(in_host_memory())
         } else if team.size() < 2 || team.most_ranks_on_a_card() > 1 {
             Err(Error::unsupported("hardware multicast needs two or more ranks, each on a device of its own"))
+        } else if recommended {
+            team.platform().backend().recommended_multicast_granularity(
+                device.ordinal(),
+                team.size(),
+                sharing,
+            )
         } else {
             team.platform().backend().multicast_granularity(device.ordinal(), team.size(), sharing)
         };
@@ -86,7 +93,8 @@ impl Arena for Hardware<'_> {
         let group = call.agree(self.join(handles.into_iter().next().flatten()))?;
         let backing = segment.backing().ok_or_else(in_host_memory);
         let binding = call.agree(backing.and_then(|backing| Binding::new(group, backing.clone(), bytes)))?;
-        Ok(Attachment { multicast: binding.address.unwrap_or(0), _binding: Box::new(binding) })
+        let multicast = binding.address.unwrap_or(0);
+        Ok(Attachment { multicast, _binding: Box::new(KeptForPeers::new(team, binding)) })
     }
 }
 

@@ -3,7 +3,6 @@
 //! The ranks introduce themselves, connect their processes and map the control block. From then on they meet on
 //! that block. Every step ends in an agreement, and no step waits for a peer outside the all-gather.
 
-use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
@@ -162,16 +161,15 @@ impl TeamBuilder<'_, '_> {
         }))?;
         let mut mesh = self.agree(Mesh::connect(roster))?;
         let created = mesh.accept(roster, &listener).and_then(|()| {
-            let file = (self.rank == 0).then(|| Control::create_file(size)).transpose()?;
-            let Some(file) = file else { return Ok(None) };
-            mesh.broadcast(file.as_fd())?;
-            once_in_this_process(&|| Control::in_file(device, size, &file)).map(Some)
+            let create =
+                || Control::create(device, size, roster.process_count(), |file| mesh.broadcast(file));
+            (self.rank == 0).then(|| once_in_this_process(&create)).transpose()
         });
         self.agree(created)?;
         let file = (!roster.shares_process(0)).then(|| mesh.take(0)).transpose();
         let control = file.and_then(|file| {
             once_in_this_process(&|| match &file {
-                Some(file) => Control::in_file(device, size, file),
+                Some(file) => Control::open(device, size, file),
                 None => Err(Error::new(ErrorKind::PeerLost, "rank 0 left while the team was forming")),
             })
         });

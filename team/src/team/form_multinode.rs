@@ -7,6 +7,7 @@ use symgpu_hal::extend::{Held, Serial};
 use symgpu_hal::{Error, Platform, Result};
 
 use crate::bootstrap::JOIN;
+use crate::bootstrap::local_rank;
 use crate::bootstrap::lockstep::in_subgroups;
 use crate::errors::{blame, require_equal};
 use crate::id::TeamId;
@@ -197,11 +198,9 @@ impl TeamBuilder<'_, '_> {
         parent: Parent,
         channel: Option<&Channel>,
     ) -> Result<Team> {
-        let places = self.gather(
-            options
-                .machine_name()
-                .and_then(|machine| Ok((machine, platform.name().to_owned(), TeamId::new()?))),
-        )?;
+        let places = self.gather(options.machine_name().and_then(|machine| {
+            Ok((machine, platform.name().to_owned(), TeamId::new()?, local_rank::from_environment()))
+        }))?;
         require_equal(
             "the backend",
             places.iter().map(|place| &place.1),
@@ -209,20 +208,17 @@ impl TeamBuilder<'_, '_> {
         )?;
         let machines = machines_of(places.iter().map(|place| &place.0));
         machines.iter().try_for_each(|ranks| require_rank_in(0, ranks.len(), MAX_RANKS))?;
+        let (machine, rank) = position_of(&machines, self.rank);
+        let is_placed = local_rank::are_distinct(machines[machine].iter().map(|&rank| places[rank].3));
+        let device = options.place(platform, rank, places[self.rank].3.filter(|_| is_placed));
         if machines.len() == 1 {
-            let device = options.place(platform, self.rank);
             return self.form(device, options, parent);
         }
 
-        let (machine, rank) = position_of(&machines, self.rank);
         let (names, root, everyone) = (machines[machine].clone(), places[0].2, Vec::from_iter(0..self.size));
         let parent = Parent { origin: Some((root, names.clone())), names: Some(names.clone()), ..parent };
         let node = in_subgroups(self.all_gather, &names, |all_gather| {
-            TeamBuilder { rank, size: names.len(), names: &names, all_gather }.form(
-                options.place(platform, rank),
-                options,
-                parent,
-            )
+            TeamBuilder { rank, size: names.len(), names: &names, all_gather }.form(device, options, parent)
         })?;
         let channel = channel.map(|channel| (channel, &everyone[..]));
         MultiNodeBuilder {

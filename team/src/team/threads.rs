@@ -130,7 +130,7 @@ impl TeamOptions {
             let parent = Parent { group: Some(scope.group.clone()), ..Parent::new() };
             let builder =
                 TeamBuilder { rank, size, names: &[], all_gather: &mut |bytes| gather.all_gather(bytes) };
-            builder.form(self.place(platform, rank), self, parent)
+            builder.form(self.place(platform, rank, None), self, parent)
         };
         let run = |rank: usize| {
             platform.inspect(|inspector| inspector.acquire(start));

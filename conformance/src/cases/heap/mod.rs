@@ -262,15 +262,15 @@ fn a_buffer_outlives_its_team(cx: &Context, team: Team) -> Verdict {
     expect_same(&stream.download(&buffer)?, &values)
 }
 
-/// The bytes of heaps in host memory that this process maps.
-fn mapped_host_segments() -> Result<u64> {
+/// The bytes of shared host memory that the teams of this process map.
+pub(super) fn mapped_host_memory() -> Result<u64> {
     let size = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
     };
     Ok(std::fs::read_to_string("/proc/self/maps")?
         .lines()
-        .filter(|line| line.contains("symgpu-heap"))
+        .filter(|line| line.contains("memfd:symgpu-team"))
         .filter_map(size)
         .sum())
 }
@@ -280,7 +280,7 @@ fn trim_gives_memory_back(cx: &Context, team: Team) -> Verdict {
     let (before, large) = (team.heap_usage(), team.alloc::<u8>(bytes)?);
     assert_eq!(team.trim()?, 0);
     let held = || match team.transport() {
-        NodeTransport::Host => mapped_host_segments(),
+        NodeTransport::Host => mapped_host_memory(),
         _ => Ok(cx.device().info().total_memory - cx.device().free_memory()?),
     };
     let held_before = held()?;

@@ -22,9 +22,27 @@ pub(super) fn cases() -> Vec<Case> {
     let others = [
         on_team!(1, the_mode_is_the_same_everywhere_and_has_a_reason).ranks_within(1..=64),
         on_team!(1, buffers_start_zeroed_and_belong_to_the_heap),
+        on_team!(8, a_process_may_drop_its_team_before_its_peers).ranks(2).processes(),
         on_team!(7, ranks_that_disagree_get_the_same_error),
     ];
     others.into_iter().chain(in_threads).chain(in_processes).collect()
+}
+
+fn a_process_may_drop_its_team_before_its_peers(cx: &Context, team: Team) -> Verdict {
+    let (stream, part) = (cx.stream()?, team.split(0, 0)?);
+    let mut values =
+        part.alloc_multicast_with::<u32>(64, MulticastOptions::new().recommended_granularity())?;
+    stream.fill(&mut values, 10 + team.rank() as u32)?;
+    stream.synchronize()?;
+    let kept = Some((part, values)).filter(|_| team.rank() == 0);
+    cx.platform().settle(PATIENCE)?;
+    team.host_barrier()?;
+    if let Some((part, values)) = kept {
+        let mut sums = stream.alloc(64)?;
+        part.multicast_load_reduce(&stream, &mut sums, values.multicast(), Reduce::Sum)?;
+        expect_same(&stream.download(&sums)?, &[21; 64])?;
+    }
+    Ok(())
 }
 
 fn the_mode_is_the_same_everywhere_and_has_a_reason(_: &Context, team: Team) -> Verdict {

@@ -1,9 +1,10 @@
 //! The cases of `docs/contract/topology.md`.
 
 mod links;
+mod transports;
 
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    links::cases()
+    [links::cases(), transports::cases()].concat()
 }

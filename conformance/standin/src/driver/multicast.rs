@@ -42,7 +42,7 @@ impl Call {
 
     pub fn group_granularity(self, properties: Option<&MulticastProperties>, option: u32) -> Reply<usize> {
         require(option <= 1, INVALID_VALUE, "the option is unknown")?;
-        self.checked(properties).map(|_| GRANULARITY)
+        self.checked(properties).map(|_| GRANULARITY << option)
     }
 
     pub fn create_group(self, properties: Option<&MulticastProperties>) -> Reply<Handle> {

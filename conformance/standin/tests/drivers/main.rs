@@ -8,3 +8,4 @@ mod network;
 mod proxy;
 mod rig;
 mod set_up;
+mod transports;
