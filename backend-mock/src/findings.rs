@@ -73,6 +73,8 @@ pub struct MemoryError {
     pub buffer: Option<String>,
     /// The details.
     pub message: String,
+    /// For a kernel's read out of bounds, the line that would suppress it.
+    pub suppression: Option<String>,
     /// Who made it.
     pub culprit: Culprit,
 }
@@ -202,7 +204,13 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Race(race) => race.fmt(f),
-            Self::Memory(error) => write!(f, "{}: {}\n  by {}", error.kind, error.message, error.culprit),
+            Self::Memory(error) => {
+                write!(f, "{}: {}\n  by {}", error.kind, error.message, error.culprit)?;
+                error
+                    .suppression
+                    .iter()
+                    .try_for_each(|line| write!(f, "\n  if its value is unused, suppress: {line}"))
+            }
             Self::KernelFault(fault) => write!(f, "kernel fault: {}\n  by {}", fault.message, fault.culprit),
             Self::Deadlock(deadlock) => deadlock.fmt(f),
             Self::BlockedOutside(Waiter { culprit, waits_for }) => write!(

@@ -16,6 +16,7 @@ mod race;
 mod runner;
 mod settings;
 mod stand_in;
+mod suppress;
 mod topology;
 mod trace;
 mod traffic;

@@ -10,6 +10,7 @@ use symgpu_team::Team;
 
 use crate::faults::Killed;
 use crate::machine::{Panic, State};
+use crate::suppress::{Suppressions, Used};
 use crate::trace::Trace;
 use crate::work::panic_text;
 use crate::{Finding, Mock, MockBackend, Operation, Report};
@@ -32,6 +33,8 @@ pub struct Run<T> {
     elapsed: u64,
     faults_fired: usize,
     thread_instructions: u64,
+    suppressions: Suppressions,
+    used_suppressions: Used,
 }
 
 impl<T> Run<T> {
@@ -74,6 +77,11 @@ impl<T> Run<T> {
     /// The instructions that its kernels executed, counted once for each thread.
     pub fn thread_instructions(&self) -> u64 {
         self.thread_instructions
+    }
+
+    /// The names of the suppressions that matched nothing in it.
+    pub fn unused_suppressions(&self) -> Vec<String> {
+        self.suppressions.unused(&self.used_suppressions)
     }
 
     /// What [`Mock::run`] would have returned. A panic of the program is resumed here.
@@ -129,7 +137,7 @@ fn seed_from_environment() -> Result<Option<u64>> {
 impl State {
     /// Adds the findings that only the end of a run can show.
     fn add_final_findings<T>(&mut self, ending: &Result<Result<T>, Panic>) {
-        self.world.report_unwritten();
+        self.world.findings = self.world.all_findings();
         if !self.world.findings.is_empty() {
             return;
         }
@@ -248,9 +256,10 @@ impl Mock {
             let program = program.clone();
             self.execute(first.wrapping_add(index), false, move |platform| program(platform))
         });
-        let mut faults_fired = 0;
+        let (mut faults_fired, mut used) = (0, Used::new());
         while let Some(mut run) = runs.next().transpose()? {
             faults_fired += run.faults_fired;
+            used.append(&mut run.used_suppressions);
             if run.findings.is_empty() && !matches!(run.ending, Ok(Ok(()))) {
                 let mut others = runs.by_ref().take(EXTRA_SCHEDULES).flatten();
                 run = others.find(|other| !other.findings.is_empty()).unwrap_or(run);
@@ -260,6 +269,7 @@ impl Mock {
             }
         }
         self.require_a_fault_to_strike(faults_fired).map_err(|error| error.during("Mock::explore"))?;
+        self.suppressions.clone()?.warn_of_unused(&used);
         Ok(None)
     }
 
@@ -270,6 +280,7 @@ impl Mock {
     ) -> Result<T> {
         let seed = self.first_seed().map_err(|error| error.during("Mock::run"))?;
         let run = self.execute(seed, false, program)?;
+        run.suppressions.warn_of_unused(&run.used_suppressions);
         let struck = self.require_a_fault_to_strike(run.faults_fired);
         run.into_result().and_then(|value| struck.map(|()| value).map_err(|error| error.during("Mock::run")))
     }
@@ -348,6 +359,8 @@ impl Mock {
             elapsed: state.world.now(),
             faults_fired: state.faults.fired,
             thread_instructions: state.world.thread_instructions,
+            suppressions: state.world.suppressions.clone(),
+            used_suppressions: state.world.used_suppressions.clone(),
         })
     }
 }

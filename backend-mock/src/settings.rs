@@ -10,6 +10,7 @@ use symgpu_team::TeamOptions;
 
 use crate::faults::Fault;
 use crate::stand_in::{KernelCall, StandIn};
+use crate::suppress::Suppressions;
 use crate::topology::Topology;
 
 const MAX_DEVICES: usize = 1024;
@@ -23,23 +24,45 @@ pub struct Checks {
     pub(crate) memory: bool,
     pub(crate) deadlocks: bool,
     pub(crate) leaks: bool,
+    pub(crate) accept_idioms: bool,
 }
 
 impl Checks {
     /// Every check: the default under the runner.
     pub fn all() -> Self {
-        Self { races: true, unwritten: true, memory: true, deadlocks: true, leaks: true }
+        Self {
+            races: true,
+            unwritten: true,
+            memory: true,
+            deadlocks: true,
+            leaks: true,
+            accept_idioms: false,
+        }
     }
 
     /// No check. An access outside every allocation still loses the device.
     pub fn none() -> Self {
-        Self { races: false, unwritten: false, memory: false, deadlocks: false, leaks: false }
+        Self {
+            races: false,
+            unwritten: false,
+            memory: false,
+            deadlocks: false,
+            leaks: false,
+            accept_idioms: false,
+        }
     }
 
     /// Accesses that nothing orders.
     #[must_use]
     pub fn races(self, races: bool) -> Self {
         Self { races, ..self }
+    }
+
+    /// Takes a volatile or relaxed flag for a release and an acquire, and a poll that sees a sentinel value replaced
+    /// for a signal. PTX promises neither, but much production code relies on both. Off by default.
+    #[must_use]
+    pub fn accept_idioms(self, accept_idioms: bool) -> Self {
+        Self { accept_idioms, ..self }
     }
 
     /// Reads of memory that nothing wrote.
@@ -105,6 +128,7 @@ pub struct Mock {
     /// An error if the environment names none that exists.
     topology: Result<Topology>,
     concurrent_processes: bool,
+    pub(crate) suppressions: Result<Suppressions>,
     pub(crate) faults: Vec<Fault>,
     pub(crate) stand_ins: Vec<(String, StandIn)>,
 }
@@ -136,6 +160,7 @@ impl Mock {
             multicast: true,
             topology: Topology::from_environment(),
             concurrent_processes: true,
+            suppressions: Ok(Suppressions::default()),
             faults: Vec::new(),
             stand_ins: Vec::new(),
         }
@@ -169,6 +194,20 @@ impl Mock {
     /// Which bugs to report. The default is all under the runner, and only [`Checks::memory`] when running free.
     pub fn checks(self, checks: Checks) -> Self {
         Self { checks: Some(checks), ..self }
+    }
+
+    /// Adds suppressions, written in TOML as a report's last line shows them. A mistake in them fails the run.
+    ///
+    /// ```
+    /// let mock = symgpu_mock::Mock::new().suppress(r#"progress = { buffer = "progress", cause = "missing-event-wait" }"#);
+    /// ```
+    pub fn suppress(self, toml: &str) -> Self {
+        Self { suppressions: self.suppressions.and_then(|known| known.parse(toml, "Mock::suppress")), ..self }
+    }
+
+    /// As [`suppress`](Self::suppress), from a file.
+    pub fn suppress_from(self, path: impl AsRef<std::path::Path>) -> Self {
+        Self { suppressions: self.suppressions.and_then(|known| known.read(path.as_ref())), ..self }
     }
 
     /// Lets waits run into their deadlines instead of reporting a deadlock, for tests of timeouts.
@@ -266,6 +305,7 @@ impl Mock {
 
     pub(crate) fn validate(&self) -> Result<()> {
         self.topology.clone()?;
+        self.suppressions.clone()?;
         let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(Error::invalid(rule)) };
         require(self.ranks > 0, "a run needs at least one rank")?;
         require((1..=MAX_DEVICES).contains(&self.device_count()), "the mock has 1 to 1024 devices")?;

@@ -130,6 +130,11 @@ impl Module {
         }
     }
 
+    /// The `.global` and `.const` variables, in no order.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, Variable)> {
+        self.index.symbols.keys().filter_map(|name| Some((&**name, self.variable(name)?)))
+    }
+
     /// The text of a line, trimmed, for reports. Takes time in proportion to the module.
     pub fn line_text(&self, line: u32) -> Option<&str> {
         self.text.lines().nth(line.checked_sub(1)? as usize).map(str::trim)

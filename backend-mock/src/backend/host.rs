@@ -69,10 +69,16 @@ impl Locked<'_> {
         match self.world.memory.locate(address, bytes, ANYWHERE).map(|(place, _)| place) {
             Ok(place) => self.world.observe(agent, || origin.operation(name), mode, place, bytes),
             Err(violation) if self.world.checks.memory => {
-                let Violation { kind, buffer, message } = *violation;
+                let Violation { kind, buffer, message, suppression } = *violation;
                 let (rank, agent, caller) = (origin.rank, self.thread_name(), origin.caller);
                 let culprit = Culprit { rank, agent, operation: name.into(), ptx_line: None, caller };
-                self.world.report(Finding::Memory(MemoryError { kind, buffer, message, culprit }));
+                self.world.report(Finding::Memory(MemoryError {
+                    kind,
+                    buffer,
+                    message,
+                    suppression,
+                    culprit,
+                }));
             }
             Err(_) => {}
         }

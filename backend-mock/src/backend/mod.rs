@@ -84,11 +84,7 @@ impl MockBackend {
 
     /// The bugs found so far. The runner reports them by itself; a machine that runs free has to be asked.
     pub fn findings(&self) -> Vec<Finding> {
-        let mut state = self.machine.observe();
-        if !self.machine.simulated {
-            state.world.report_unwritten();
-        }
-        state.world.findings.clone()
+        self.machine.observe().world.all_findings()
     }
 
     /// What the work of this process has moved over each device's links so far, indexed by device.

@@ -128,7 +128,10 @@ unsafe impl Modules for MockBackend {
             Err(error) if self.machine.settings.stand_ins.is_empty() => return Err(error.clone()),
             Ok(module) if module.variables_size() > 0 => {
                 let (name, len) = ("a module's variables", module.variables_size());
-                Some(locked.world.allocate_internal(device, name, len, |base| module.variables_image(base))?)
+                let base =
+                    locked.world.allocate_internal(device, name, len, |base| module.variables_image(base))?;
+                locked.world.name_variables(base, module);
+                Some(base)
             }
             _ => None,
         };

@@ -7,6 +7,7 @@ mod scheduler;
 mod stall;
 mod streams;
 mod tasks;
+mod verdict;
 mod world;
 
 use std::ops::{Deref, DerefMut};

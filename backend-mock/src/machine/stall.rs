@@ -18,6 +18,8 @@ const LONGEST_STALL: u64 = 30 * 24 * 3600 * SECOND;
 const SHORTEST_STEP: u64 = 20_000;
 /// How long parked warps go without a push while other work keeps the machine busy.
 const BUSY_PUSH_INTERVAL: u64 = 2_000_000;
+/// A kernel that traps in a younger stall is not taken to have timed out.
+const SHORTEST_TIMEOUT: u64 = SECOND / 10_000;
 /// A stall gets one deep push when it is this old.
 const DEEP_PUSH_AGE: u64 = SECOND / 2;
 
@@ -127,7 +129,14 @@ impl State {
         let due = self.world.now() >= self.stall.next_push;
         if due {
             let deep = age >= DEEP_PUSH_AGE && !std::mem::replace(&mut self.stall.pushed_deep, true);
+            // A kernel that traps now has given up on this stall, by its own clock or count.
+            let could_report =
+                self.stall.reports_deadlocks && self.world.findings.is_empty() && age >= SHORTEST_TIMEOUT;
+            let stall = could_report.then(|| self.deadlock());
             self.push_warps(if deep { Push::Deep } else { Push::Light });
+            if let (Some(stall), [Finding::KernelFault(_), ..]) = (stall, &self.world.findings[..]) {
+                self.world.findings.insert(0, Finding::Deadlock(stall));
+            }
             self.stall.next_push = self.world.now().saturating_add(age.max(5 * SHORTEST_STEP));
         }
         due

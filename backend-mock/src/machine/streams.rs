@@ -10,7 +10,7 @@ use symgpu_hal::{Error, ErrorKind};
 
 use super::World;
 use crate::findings::{Culprit, DeadlockCause, Finding, Waiter};
-use crate::race::{Agent, AgentKind, Clock};
+use crate::race::{Agent, AgentKind, Clock, demangle};
 use crate::trace::Operation;
 use crate::work::{
     Blocker, Command, Context, Executor, KernelLaunch, Marker, Origin, Outcome, Push, Step, Work,
@@ -357,10 +357,10 @@ impl Streams {
             };
             let operation = match (command, command.summary()) {
                 (Command::KernelLaunch(_), Some((_, name, _))) if origin.call.is_empty() => {
-                    format!("kernel `{name}`")
+                    format!("kernel `{}`", demangle(name))
                 }
                 (Command::KernelLaunch(_), Some((_, name, _))) => {
-                    format!("kernel `{name}` of {}", origin.call)
+                    format!("kernel `{}` of {}", demangle(name), origin.call)
                 }
                 (_, Some((_, name, _))) if origin.call.is_empty() => name.into(),
                 _ => origin.call.into(),

@@ -10,7 +10,8 @@ use symgpu_hal::{Error, ErrorKind, Result};
 use super::Device;
 use crate::findings::Finding;
 use crate::memory::{AddressSpace, Backing, Kind, Mapping, POISON, Pages, Place, Target};
-use crate::race::{Agent, AgentId, Checker, Clock, Mode, Operation, Race};
+use crate::race::{Agent, AgentId, Checker, Clock, Mode, Operation, demangle};
+use crate::suppress::{Suppressions, Used};
 use crate::trace::Trace;
 use crate::work::AccessTargets;
 use crate::{Checks, Mock, Traffic};
@@ -42,7 +43,12 @@ pub(crate) struct World {
     pub checker: Option<Checker>,
     /// Kept between instructions only for its allocation.
     pub accessed: AccessTargets,
+    /// All but the races, which the checker holds.
     pub findings: Vec<Finding>,
+    /// How many races had been found at the first of those.
+    pub races_before_findings: Option<usize>,
+    pub suppressions: Suppressions,
+    pub used_suppressions: Used,
     pub trace: Option<Trace>,
     /// Indexed by device.
     pub traffic: Vec<Traffic>,
@@ -85,9 +91,12 @@ impl World {
             memory: AddressSpace::new(),
             topology: settings.interconnect(),
             devices: (0..settings.device_count()).map(device).collect(),
-            checker: (checks.races || checks.unwritten).then(Checker::new),
+            checker: (checks.races || checks.unwritten).then(|| Checker::new(checks.accept_idioms)),
             accessed: AccessTargets::default(),
             findings: Vec::new(),
+            races_before_findings: None,
+            suppressions: settings.suppressions.clone().unwrap_or_default(),
+            used_suppressions: Used::new(),
             trace: None,
             traffic: vec![Traffic::default(); settings.device_count()],
             printed: String::new(),
@@ -131,6 +140,7 @@ impl World {
     }
 
     pub fn report(&mut self, finding: Finding) {
+        self.races_before_findings.get_or_insert(self.checker.as_ref().map_or(0, Checker::race_count));
         if self.findings.len() < MAX_FINDINGS {
             self.findings.push(finding);
         }
@@ -188,32 +198,7 @@ impl World {
     ) {
         if let (Some(checker), Some(agent), Some(region)) = (&mut self.checker, agent, place.region) {
             let bytes = place.offset as u64..(place.offset + len) as u64;
-            let verdict = checker.access(agent, &operation(), mode, region, bytes);
-            self.judge(verdict);
-        }
-    }
-
-    /// Keeps the race. The checker reports only the first.
-    pub fn judge(&mut self, verdict: Result<(), Box<Race>>) {
-        if let Err(race) = verdict
-            && self.checks.races
-        {
-            self.report(Finding::Race(race));
-        }
-    }
-
-    /// Reports a read of memory that nothing wrote. That is often the early side of a race, so it comes last,
-    /// and after a race the checker only looks again for that one's cause.
-    pub fn report_unwritten(&mut self) {
-        for finding in &mut self.findings {
-            if let (Finding::Race(race), Some(checker)) = (finding, &self.checker) {
-                return checker.reconsider(race);
-            }
-        }
-        if let Some(read) =
-            self.checker.as_mut().and_then(Checker::take_unwritten).filter(|_| self.checks.unwritten)
-        {
-            self.report(Finding::Race(read));
+            checker.access(agent, &operation(), mode, region, bytes);
         }
     }
 
@@ -303,6 +288,21 @@ impl World {
         let id = self.add_backing(Backing::new(pages, Kind::Internal, device, name.into()), true);
         self.map(address, len, Target::Backing(id), Some(device));
         Ok(address)
+    }
+
+    /// Gives a module's variables, which are at `base`, their names in reports.
+    pub fn name_variables(&mut self, base: Address, module: &symgpu_ptx::Module) {
+        let Some(&Mapping { target: Target::Backing(id), .. }) = self.memory.mappings.get(&base) else {
+            return;
+        };
+        let Some(backing) = self.memory.backings.get_mut(&id) else { return };
+        for (name, variable) in module.variables() {
+            let (name, bytes) = (demangle(name), variable.offset..variable.offset + variable.size);
+            if let (Some(checker), Some(region)) = (&mut self.checker, backing.region) {
+                checker.label(region, bytes.start as u64..bytes.end as u64, name.clone());
+            }
+            backing.symbols.push((bytes, name));
+        }
     }
 
     /// A buffer's life begins: whatever its bytes held is forgotten.

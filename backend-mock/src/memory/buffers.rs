@@ -38,7 +38,7 @@ impl Buffer {
     fn violation(&self, kind: MemoryErrorKind, offset: usize, len: usize, remark: &str) -> Box<Violation> {
         let (name, start) = (self.name(), offset as i128 - self.offset as i128);
         let message = format!("bytes {start}..{} of `{name}`, {remark}", start + len as i128);
-        Box::new(Violation { kind, buffer: Some(name), message })
+        Box::new(Violation { kind, buffer: Some(name), message, suppression: None })
     }
 }
 

@@ -34,12 +34,14 @@ pub(crate) struct Violation {
     pub kind: MemoryErrorKind,
     pub buffer: Option<String>,
     pub message: String,
+    /// The line that would suppress it, if one can.
+    pub suppression: Option<String>,
 }
 
 impl Violation {
     #[cold]
     pub fn new(kind: MemoryErrorKind, message: String) -> Box<Self> {
-        Box::new(Self { kind, buffer: None, message })
+        Box::new(Self { kind, buffer: None, message, suppression: None })
     }
 }
 
@@ -61,6 +63,8 @@ pub(crate) struct Backing {
     pub charged: bool,
     pub name: String,
     pub buffers: Buffers,
+    /// The bytes and the name of each of a module's variables.
+    pub symbols: Vec<(std::ops::Range<usize>, String)>,
     pub region: Option<RegionId>,
     /// Handles, mappings and bindings.
     pub users: usize,
@@ -75,6 +79,7 @@ impl Backing {
             charged: false,
             name,
             buffers: Buffers::default(),
+            symbols: Vec::new(),
             region: None,
             users: 0,
         }
@@ -354,12 +359,17 @@ impl AddressSpace {
     /// Names a range for a report.
     pub fn describe(&self, address: Address, len: usize) -> String {
         let Ok((mapping, offset)) = self.mapping(address, len, None) else { return format!("{address:#x}") };
-        let buffer = match mapping.target {
-            Target::Backing(id) => self.backings[&id].buffers.at(offset),
+        let named = match mapping.target {
+            Target::Backing(id) => {
+                let Backing { buffers, symbols, .. } = &self.backings[&id];
+                let symbol = symbols.iter().find(|(bytes, _)| bytes.contains(&offset));
+                let buffer = buffers.at(offset).map(|buffer| (buffer.offset, buffer.name()));
+                buffer.or(symbol.map(|(bytes, name)| (bytes.start, name.clone())))
+            }
             Target::Group(_) => None,
         };
-        let (start, name) = match buffer {
-            Some(buffer) => (offset - buffer.offset, format!("`{}`", buffer.name())),
+        let (start, name) = match named {
+            Some((start, name)) => (offset - start, format!("`{name}`")),
             None => (offset, self.name_of(mapping.target)),
         };
         format!("bytes {start}..{} of {name}", start + len)

@@ -6,12 +6,11 @@ use smallvec::SmallVec;
 use symgpu_ptx::{AccessKind as Instruction, Ordering, WARP_SIZE};
 
 use super::clock::Clock;
-use super::diagnose::{ReadsFrom, SyncLog, diagnose};
 use super::event::{Actor, Effect, Mode, Operation, Stamp};
 use super::history::{Cell, History, LaneMemo, Outcome, Past};
 use super::memory::{Region, RegionId};
-use super::report::{Access, Cause, Race};
 use super::signal::{BlockId, ByScope};
+use super::sync_log::{ReadsFrom, SyncLog, Update};
 use super::{AgentId, Checker};
 
 /// Where one lane's access lands.
@@ -26,35 +25,44 @@ pub(crate) struct Target {
     pub same_value: bool,
 }
 
-/// The first fault of one call, widened over the bytes that follow it and have a fault too.
+/// A race of one instruction or operation, widened over the bytes that follow it and have the same race.
 struct Finding {
     region: RegionId,
     bytes: Range<u64>,
+    /// `None` for a read of memory that nothing wrote.
     earlier: Option<Past>,
     lane: u8,
     rewrite: bool,
 }
 
+/// One for each place of an earlier access.
 #[derive(Default)]
-struct Findings {
-    race: Option<Finding>,
-    unwritten: Option<Finding>,
-}
+struct Findings(Vec<Finding>);
 
 impl Findings {
+    #[cold]
     fn note(&mut self, region: RegionId, bytes: Range<u64>, lane: u8, outcome: &Outcome, history: &History) {
-        let earlier = history.conflict(outcome);
-        let first = match earlier {
-            Some(_) => &mut self.race,
-            None if outcome.unwritten => &mut self.unwritten,
-            None => return,
+        let place = |past: &Past| {
+            (past.stamp.line, past.stamp.run.operation.caller, past.stamp.run.operation.name.clone())
         };
-        match first {
-            None => *first = Some(Finding { region, bytes, earlier, lane, rewrite: outcome.rewrite }),
-            Some(first) if first.region == region && first.bytes.end == bytes.start => {
-                first.bytes.end = bytes.end
+        for earlier in history.conflicts(outcome).map(Some).chain(outcome.unwritten.then_some(None)) {
+            match self
+                .0
+                .iter_mut()
+                .find(|known| known.earlier.as_ref().map(place) == earlier.as_ref().map(place))
+            {
+                None => self.0.push(Finding {
+                    region,
+                    bytes: bytes.clone(),
+                    earlier,
+                    lane,
+                    rewrite: outcome.rewrite,
+                }),
+                Some(known) if known.region == region && known.bytes.end == bytes.start => {
+                    known.bytes.end = bytes.end
+                }
+                Some(_) => {}
             }
-            Some(_) => {}
         }
     }
 }
@@ -64,6 +72,7 @@ struct AccessCheck<'a> {
     history: &'a mut History,
     stamp: &'a Stamp,
     interned: u32,
+    serial: u64,
     block: Option<BlockId>,
     findings: Findings,
     /// An earlier lane's access, and what only that lane knew.
@@ -71,11 +80,12 @@ struct AccessCheck<'a> {
 }
 
 impl<'a> AccessCheck<'a> {
-    fn new(history: &'a mut History, stamp: &'a Stamp, block: Option<BlockId>) -> Self {
+    fn new(history: &'a mut History, stamp: &'a Stamp, serial: u64, block: Option<BlockId>) -> Self {
         Self {
             interned: history.intern(stamp),
             history,
             stamp,
+            serial,
             block,
             findings: Findings::default(),
             memo: None,
@@ -106,6 +116,7 @@ impl<'a> AccessCheck<'a> {
             released: signal.map(|signal| signal.latest.clone()).unwrap_or_default(),
             reachable: offer.cloned().unwrap_or_default(),
             stale: writer.is_in(start, writer_lane) || signal.is_some_and(|signal| signal.repeated),
+            serial: self.serial,
         });
     }
 
@@ -189,16 +200,16 @@ impl Checker {
         mode: Mode,
         region: RegionId,
         bytes: Range<u64>,
-    ) -> Result<(), Box<Race>> {
+    ) {
         self.collect_garbage();
         let run = self.start_run(agent, operation.clone(), 0);
         let state = &mut self.agents[agent.0];
         state.finished = run.tick;
         let Some(memory) = self.regions.get_mut(region.0).filter(|_| !bytes.is_empty()) else {
-            return Ok(());
+            return;
         };
         let stamp = Stamp { run, block: 0, time: 1, phase: 0, line: 0, warp: 0, mode };
-        let mut checking = AccessCheck::new(&mut self.history, &stamp, None);
+        let mut checking = AccessCheck::new(&mut self.history, &stamp, self.serial, None);
         let target = Target { lane: 0, region, offset: bytes.start, same_value: mode.same_value };
         if mode.is_strong() && mode.effect.observes() {
             checking.note_reads_from(&mut state.sync_log, memory, bytes.start, 0, &state.clock);
@@ -217,17 +228,12 @@ impl Checker {
             checking.release(memory, bytes, &std::array::from_fn(|_| state.clock.clone()));
         }
         let findings = checking.findings;
-        self.conclude(findings, &stamp)
+        self.record(findings, &stamp);
     }
 
     /// Checks one warp's instruction on global memory, lane after lane. A multimem instruction has a
     /// target for each lane and member.
-    pub fn global(
-        &mut self,
-        id: BlockId,
-        access: &symgpu_ptx::Access<'_>,
-        targets: &[Target],
-    ) -> Result<(), Box<Race>> {
+    pub fn global(&mut self, id: BlockId, access: &symgpu_ptx::Access<'_>, targets: &[Target]) {
         let effect = match access.kind {
             Instruction::Load | Instruction::MultimemLoad(_) => Effect::Read,
             Instruction::Store | Instruction::MultimemStore => Effect::Write,
@@ -240,13 +246,17 @@ impl Checker {
             scope: access.scope,
             element: access.element_size as u8,
             same_value: false,
+            // A wider store is data. Giving each a release would cost a clock for every word.
+            idiom: self.accepts_idioms
+                && matches!(access.ordering, Ordering::Volatile | Ordering::Relaxed)
+                && (effect == Effect::Read || access.size <= 8),
         };
-        self.warp_access(id, access.site, mode, access.size.into(), targets)
+        self.warp_access(id, access.site, mode, access.size.into(), targets);
     }
 
     /// Checks one warp's instruction on its block's shared memory.
-    pub fn shared(&mut self, id: BlockId, access: &symgpu_ptx::Access<'_>) -> Result<(), Box<Race>> {
-        let Some(region) = self.blocks.get(id.place).and_then(|block| block.shared) else { return Ok(()) };
+    pub fn shared(&mut self, id: BlockId, access: &symgpu_ptx::Access<'_>) {
+        let Some(region) = self.blocks.get(id.place).and_then(|block| block.shared) else { return };
         let target = |lane: usize| Target {
             lane: lane as u8,
             region,
@@ -254,7 +264,7 @@ impl Checker {
             same_value: matches!(access.kind, Instruction::Store) && access.same_value.0 >> lane & 1 == 1,
         };
         let targets: SmallVec<[Target; WARP_SIZE]> = access.site.lanes.map(target).collect();
-        self.global(id, access, &targets)
+        self.global(id, access, &targets);
     }
 
     pub(super) fn warp_access(
@@ -264,13 +274,14 @@ impl Checker {
         mode: Mode,
         size: u64,
         targets: &[Target],
-    ) -> Result<(), Box<Race>> {
+    ) {
         self.collect_garbage();
         self.prefetch(targets);
-        let Some(block) = self.blocks.get_mut(id.place) else { return Ok(()) };
+        self.serial += 1;
+        let Some(block) = self.blocks.get_mut(id.place) else { return };
         let stamp = block.stamp(site, mode);
         let state = &mut self.agents[stamp.run.slot];
-        let mut checking = AccessCheck::new(&mut self.history, &stamp, Some(id));
+        let mut checking = AccessCheck::new(&mut self.history, &stamp, self.serial, Some(id));
         let (observes, announces) =
             (mode.is_strong() && mode.effect.observes(), mode.is_strong() && mode.effect.writes());
         for (index, &target) in targets.iter().enumerate() {
@@ -283,6 +294,11 @@ impl Checker {
                 checking.note_reads_from(&mut state.sync_log, memory, target.offset, lane, &state.clock);
                 for signal in checking.words(bytes.clone()).filter_map(|offset| memory.signals.get(&offset)) {
                     block.observe(&stamp, lane, signal.offer(&stamp, Some(id)));
+                }
+                if mode.idiom
+                    && let Some((writer, _)) = checking.history.last_write(memory.shadow.get(target.offset))
+                {
+                    block.observe(&stamp, lane, [Some(&writer.before_last_barrier()), None, None]);
                 }
             }
             if announces {
@@ -306,11 +322,18 @@ impl Checker {
                 checking.release(memory, bytes, &released);
             }
         }
+        if matches!(mode.effect, Effect::Update | Effect::Reduce) {
+            state.sync_log.add_update(Update {
+                stamp: stamp.clone(),
+                lanes: site.lanes.0,
+                serial: self.serial,
+            });
+        }
         if mode.is_strong() {
             block.advance(stamp.warp);
         }
         let findings = checking.findings;
-        self.conclude(findings, &stamp)
+        self.record(findings, &stamp);
     }
 
     /// Lanes that lie far apart each miss the processor's caches. In loops this short the misses overlap.
@@ -324,36 +347,12 @@ impl Checker {
         }
     }
 
-    fn conclude(&mut self, findings: Findings, stamp: &Stamp) -> Result<(), Box<Race>> {
-        if self.unwritten.is_none() {
-            self.unwritten = findings.unwritten.map(|finding| self.report(finding, stamp));
+    fn record(&mut self, findings: Findings, stamp: &Stamp) {
+        for Finding { region, bytes, earlier, lane, rewrite } in findings.0 {
+            let memory = self.regions.get(region.0).map(|region| region.locate(bytes)).unwrap_or_default();
+            let found = if earlier.is_some() { &mut self.races } else { &mut self.unwritten };
+            found.add(earlier, Past { stamp: stamp.clone(), lane, rewrite }, memory, &self.agents);
         }
-        let Some(finding) = findings.race.filter(|_| self.first_race.is_none()) else { return Ok(()) };
-        let now = Past { stamp: stamp.clone(), lane: finding.lane, rewrite: finding.rewrite };
-        self.first_race = finding.earlier.clone().map(|earlier| (earlier, now));
-        Err(self.report(finding, stamp))
-    }
-
-    /// Looks again for the cause of the race that was reported, once the program has run on. An access
-    /// that is too early may well run before the signal that was meant to order it.
-    pub fn reconsider(&self, race: &mut Race) {
-        if let Some((first, second)) = self.first_race.as_ref().filter(|_| race.signal.is_none()) {
-            (race.cause, race.signal) =
-                diagnose(first, second, self.agents.iter().map(|agent| &agent.sync_log));
-        }
-    }
-
-    fn report(&self, finding: Finding, stamp: &Stamp) -> Box<Race> {
-        let Finding { region, bytes, earlier, lane, rewrite } = finding;
-        let (buffer, bytes) =
-            self.regions.get(region.0).map(|region| region.locate(bytes)).unwrap_or_default();
-        let now = Past { stamp: stamp.clone(), lane, rewrite };
-        let (cause, signal) = match &earlier {
-            Some(earlier) => diagnose(earlier, &now, self.agents.iter().map(|agent| &agent.sync_log)),
-            None => (Cause::Unwritten, None),
-        };
-        let earlier = earlier.map(|past| Access::new(&past.stamp, past.lane));
-        Box::new(Race { cause, buffer, bytes, earlier, access: Access::new(stamp, lane), signal })
     }
 
     fn collect_garbage(&mut self) {

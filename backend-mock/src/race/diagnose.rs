@@ -1,242 +1,300 @@
-//! Infers which ordering a race lacks, from the signals that the two sides lately exchanged.
-//! Nothing here decides whether there is a race.
+//! Finds the single ordering that would remove a race. Nothing here decides whether there is a race.
+//!
+//! A signal orders two accesses through three links: from the first access to the signal's write, from that write
+//! to the read that returns it, and from that read to the second access. A signal explains the race if exactly one
+//! link is missing. If none does, the cause is what usually orders two accesses from those places.
 
-use std::collections::VecDeque;
-
+use rustc_hash::FxHashSet;
 use symgpu_ptx::Scope;
 
-use super::clock::Clock;
+use super::AgentState;
 use super::event::{Effect, Stamp};
 use super::history::Past;
 use super::report::{Access, AgentKind, Cause};
+use super::sync_log::{ReadsFrom, SyncLog};
 
-const REMEMBERED: usize = 512;
-
-/// A reads-from edge: a strong read that returned the value of another thread's strong write.
-pub(super) struct ReadsFrom {
-    pub writer: Stamp,
-    pub writer_lanes: u32,
-    pub reader: Stamp,
-    pub reader_lanes: u32,
-    /// What the write released, at whatever scope.
-    pub released: Clock,
-    /// The part of that whose scope holds the reader.
-    pub reachable: Clock,
-    /// The reader's operation knew of the write before it began.
-    pub stale: bool,
+/// How small a change removes the race. The smallest is the likeliest to be what the author forgot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fit {
+    /// No signal would order the accesses with one change.
+    Unaided,
+    /// A signal must move behind a read.
+    MoveAfterRead,
+    /// A signal must move behind a write, which is what signals usually announce.
+    MoveAfterWrite,
+    /// The blocks of a grid must synchronise.
+    Grid,
+    /// One more wait, or another value to wait for.
+    Wait,
+    /// One fence, qualifier or block barrier.
+    Instruction,
 }
 
-/// The latest edges and acquiring fences of one agent.
-#[derive(Default)]
-pub(super) struct SyncLog {
-    edges: VecDeque<ReadsFrom>,
-    fences: VecDeque<Stamp>,
+pub(super) struct Diagnosis {
+    pub cause: Cause,
+    /// The write and the read of the signal that is meant to order the accesses.
+    pub signal: Option<(Access, Access)>,
+    pub fit: Fit,
 }
 
-impl SyncLog {
-    /// Adds the lanes to the last edge if that is between the same instructions.
-    pub fn extend_last(&mut self, writer: &Stamp, writer_lane: u8, reader: &Stamp, reader_lane: u8) -> bool {
-        let again = |last: &&mut ReadsFrom| {
-            last.writer.is(writer) && last.reader.same_warp(reader) && last.reader.line == reader.line
-        };
-        let Some(last) = self.edges.back_mut().filter(again) else { return false };
-        last.writer_lanes |= 1 << writer_lane;
-        last.reader_lanes |= 1 << reader_lane;
-        true
-    }
+/// One of the three links.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Link {
+    Holds,
+    Lacks(Cause, Fit),
+}
 
-    pub fn add_edge(&mut self, edge: ReadsFrom) {
-        remember(&mut self.edges, edge);
-    }
-
-    pub fn add_fence(&mut self, fence: Stamp) {
-        if !self.edges.is_empty() {
-            remember(&mut self.fences, fence);
+impl Link {
+    fn lacks(cause: Cause) -> Self {
+        match cause {
+            // The other warps need the barrier too.
+            Cause::MissingWarpSync | Cause::MissingBlockBarrier => {
+                Self::Lacks(Cause::MissingBlockBarrier, Fit::Instruction)
+            }
+            Cause::MissingRelease | Cause::MissingAcquire | Cause::ScopeTooNarrow => {
+                Self::Lacks(cause, Fit::Instruction)
+            }
+            Cause::MissingGridSync => Self::Lacks(cause, Fit::Grid),
+            _ => Self::Lacks(cause, Fit::Wait),
         }
     }
-
-    /// The widest scope at which the reader's block acquired what it read.
-    fn acquired_scope(&self, reader: &Stamp) -> Option<Scope> {
-        let later = |fence: &&Stamp| fence.same_block(reader) && !precedes_in_block(fence, reader);
-        let fences = self.fences.iter().filter(later).map(|fence| fence.mode.scope);
-        fences.chain(reader.mode.acquires().then_some(reader.mode.scope)).max()
-    }
 }
 
-fn remember<T>(queue: &mut VecDeque<T>, item: T) {
-    if queue.len() == REMEMBERED {
-        queue.pop_front();
-    }
-    queue.push_back(item);
-}
-
-fn precedes_in_block(a: &Stamp, b: &Stamp) -> bool {
-    a.time <= b.phase || (a.warp == b.warp && a.time <= b.time)
-}
-
-/// How well an edge explains a race; the best explanation wins.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Evidence {
-    /// A signal from the same rank, sent before the access.
-    Early,
-    /// As `Early`, with the access a write, which is what signals usually announce.
-    EarlyForWrite,
-    /// The signal and the access are unordered on the sender's own side.
-    Unordered,
-    /// The signal follows the access, and only its ordering is too weak.
-    Weak,
-    /// The signal released the access, and the receiver lost it.
-    Released,
-}
-
-/// The cause of a race between `first` and `second`, and the signal that seems meant to order them.
-pub(super) fn diagnose<'a>(
-    first: &Past,
-    second: &Past,
-    sync_logs: impl Iterator<Item = &'a SyncLog>,
-) -> (Cause, Option<(Access, Access)>) {
+/// The cause of a race between `first` and `second`, from what the agents have done so far.
+pub(super) fn diagnose(first: &Past, second: &Past, agents: &[AgentState]) -> Diagnosis {
     let (a, b) = (&first.stamp, &second.stamp);
-    if a.mode.is_strong() && b.mode.is_strong() {
-        return (
-            if a.mode.element == b.mode.element { Cause::ScopeTooNarrow } else { Cause::MixedSizes },
-            None,
-        );
+    if let Some(cause) = misused_atomic(a, b) {
+        return Diagnosis { cause, signal: None, fit: Fit::Instruction };
     }
-    let synchronises =
-        |stamp: &Stamp| stamp.mode.is_strong() && stamp.mode.effect != Effect::Read || stamp.mode.acquires();
-    let plain_beside_atomic =
-        |plain: &Stamp, atomic: &Stamp| plain.is_kernel() && atomic.is_kernel() && synchronises(atomic);
-    if plain_beside_atomic(a, b) || plain_beside_atomic(b, a) {
-        return (Cause::NotAtomic, None);
-    }
-
-    let mut best: Option<(Evidence, Cause, &ReadsFrom)> = None;
-    for sync_log in sync_logs {
+    let direct = without_signal(a, b);
+    let (mut best, mut near_miss): (Option<(Fit, Cause, &ReadsFrom)>, _) = (None, None);
+    for log in agents.iter().map(|agent| &agent.sync_log) {
         for (sender, receiver) in [(first, second), (second, first)] {
-            let reaches = |edge: &&ReadsFrom| may_precede(edge, receiver);
-            let mut latest = true;
-            for edge in sync_log.edges.iter().rev().filter(reaches) {
-                let Some((evidence, cause)) = explain(edge, sync_log, sender, receiver, latest) else {
+            let (mut latest, own_waits) = (true, own_waits(log, receiver));
+            for edge in log.edges.iter().rev() {
+                let Some(after) = from_read(edge, receiver) else { continue };
+                // A thread that waits for itself does not rely on the others that wait at the same instruction.
+                if after != Link::Holds
+                    && edge.reader.same_run(&receiver.stamp)
+                    && own_waits.contains(&edge.reader.line)
+                {
                     continue;
-                };
+                }
+                let Some(before) = to_write(edge, sender, receiver, latest, agents) else { continue };
                 latest = false;
-                if best.is_none_or(|(known, ..)| evidence > known) {
-                    best = Some((evidence, cause, edge));
+                let between = match before {
+                    Link::Lacks(Cause::StaleSignal, _) => Link::Holds,
+                    _ => through_signal(edge, log, sender, receiver, before == Link::Holds),
+                };
+                let (cause, fit) = match [before, between, after] {
+                    // A fence was counted that does not lie between the read and the access.
+                    [Link::Holds, Link::Holds, Link::Holds] => (Cause::MissingAcquire, Fit::Wait),
+                    [Link::Lacks(cause, fit), Link::Holds, Link::Holds]
+                    | [Link::Holds, Link::Lacks(cause, fit), Link::Holds]
+                    | [Link::Holds, Link::Holds, Link::Lacks(cause, fit)] => (cause, fit),
+                    links => {
+                        if !links.iter().any(|link| matches!(link, Link::Lacks(_, fit) if *fit < Fit::Wait)) {
+                            near_miss.get_or_insert(edge);
+                        }
+                        continue;
+                    }
+                };
+                if best.is_none_or(|(known, ..)| fit > known)
+                    && beats_direct(cause, fit, edge, sender, receiver, agents)
+                {
+                    best = Some((fit, cause, edge));
                 }
             }
         }
     }
-    let unaided = without_signal(a, b);
-    // Threads of one block rarely mean a signal to order them, unless it plainly does.
-    let needed = if a.same_block(b) { Evidence::Weak } else { Evidence::Early };
-    match best.filter(|(evidence, ..)| *evidence >= needed) {
-        Some((_, cause, edge)) => {
-            // A queue runs behind whoever feeds it, so what was meant to wait for it lacks a flush.
-            let queued = [a, b].into_iter().find(|side| side.run.agent.kind == AgentKind::Queue);
-            let cause = match (cause, queued) {
-                (Cause::SignalBeforeData, Some(_)) => Cause::MissingFlush,
-                (Cause::BufferReused, Some(side)) if !side.mode.effect.writes() => Cause::MissingFlush,
-                _ => cause,
-            };
-            let side = |stamp, lanes: u32| Access::new(stamp, lanes.trailing_zeros() as u8);
-            (cause, Some((side(&edge.writer, edge.writer_lanes), side(&edge.reader, edge.reader_lanes))))
+    let side = |stamp: &Stamp, lanes: u32| Access::new(stamp, lanes.trailing_zeros() as u8);
+    let signal = |edge: &ReadsFrom| {
+        Some((side(&edge.writer, edge.writer_lanes), side(&edge.reader, edge.reader_lanes)))
+    };
+    let (cause, signal, fit) = match (best, near_miss) {
+        (Some((fit, cause, edge)), _) => (as_missing_flush(cause, a, b), signal(edge), fit),
+        (None, _) if direct != Cause::MissingSignal => (direct, None, Fit::Unaided),
+        (None, Some(edge)) => (Cause::Unknown, signal(edge), Fit::Unaided),
+        (None, None) if (a.mode.is_strong() || b.mode.is_strong()) && a.is_kernel() && b.is_kernel() => {
+            (Cause::NotAtomic, None, Fit::Unaided)
         }
-        None if unaided == Cause::MissingSignal
-            && (a.mode.is_strong() || b.mode.is_strong())
-            && a.is_kernel()
-            && b.is_kernel() =>
-        {
-            (Cause::NotAtomic, None)
-        }
-        None => (unaided, None),
-    }
+        (None, None) => (direct, None, Fit::Unaided),
+    };
+    Diagnosis { cause, signal, fit }
 }
 
-/// Whether the rank that made `access` may have meant it to come after the edge.
-fn may_precede(edge: &ReadsFrom, access: &Past) -> bool {
-    let (read, lane, access) = (&edge.reader, access.lane, &access.stamp);
-    if read.same_run(access) {
-        let same_thread = read.same_warp(access) && edge.reader_lanes >> lane & 1 == 1;
-        return !read.same_block(access) || access.time > if same_thread { read.time } else { read.phase };
+/// The causes that the two instructions show by themselves.
+fn misused_atomic(a: &Stamp, b: &Stamp) -> Option<Cause> {
+    if a.mode.is_strong() && b.mode.is_strong() {
+        return Some(if a.mode.element == b.mode.element {
+            Cause::ScopeTooNarrow
+        } else {
+            Cause::MixedSizes
+        });
     }
-    read.run.agent.rank == access.run.agent.rank
-        && (read.run.started < access.run.started)
-        && (read.run.slot == access.run.slot
-            || read.run.agent.kind == AgentKind::Host
-            || access.run.agent.kind != AgentKind::Host)
+    let synchronises =
+        |stamp: &Stamp| stamp.mode.is_strong() && stamp.mode.effect != Effect::Read || stamp.mode.acquires();
+    (a.is_kernel() && b.is_kernel() && (synchronises(a) || synchronises(b))).then_some(Cause::NotAtomic)
 }
 
-/// Why `edge` failed to order the sender's access before the receiver's, if it concerns them.
-fn explain(
+/// Whether mending this signal is likelier to be meant than ordering the two accesses directly.
+fn beats_direct(
+    cause: Cause,
+    fit: Fit,
     edge: &ReadsFrom,
-    sync_log: &SyncLog,
+    sender: &Past,
+    receiver: &Past,
+    agents: &[AgentState],
+) -> bool {
+    let (data, other, signal) = (&sender.stamp, &receiver.stamp, &edge.writer);
+    if data.same_block(other) {
+        return fit == Fit::Instruction;
+    }
+    if fit > Fit::MoveAfterWrite || data.same_run(signal) {
+        return true;
+    }
+    // An earlier barrier or collective, which also receives signals, was not meant to announce this access.
+    let is_barrier =
+        || agents[signal.run.slot].sync_log.edges.iter().any(|edge| edge.reader.same_run(signal));
+    data.run.agent.rank != other.run.agent.rank && (cause == Cause::BufferReused || !is_barrier())
+}
+
+/// A DMA queue runs behind whoever feeds it, so what was meant to wait for it lacks a flush.
+fn as_missing_flush(cause: Cause, a: &Stamp, b: &Stamp) -> Cause {
+    match (cause, [a, b].into_iter().find(|side| side.run.agent.kind == AgentKind::Queue)) {
+        (Cause::SignalBeforeData, Some(_)) => Cause::MissingFlush,
+        (Cause::BufferReused, Some(queued)) if !queued.mode.effect.writes() => Cause::MissingFlush,
+        _ => cause,
+    }
+}
+
+/// Whether the receiver's own thread made the edge's read.
+fn is_reader(edge: &ReadsFrom, receiver: &Past) -> bool {
+    edge.reader.same_warp(&receiver.stamp) && edge.reader_lanes >> receiver.lane & 1 == 1
+}
+
+/// The lines at which the receiver's own thread has read signals.
+fn own_waits(log: &SyncLog, receiver: &Past) -> FxHashSet<u32> {
+    log.edges.iter().filter(|edge| is_reader(edge, receiver)).map(|edge| edge.reader.line).collect()
+}
+
+/// The link from the edge's read to the receiver's access. `None` if that access is not meant to follow the read.
+fn from_read(edge: &ReadsFrom, receiver: &Past) -> Option<Link> {
+    let (read, access) = (&edge.reader, &receiver.stamp);
+    if is_reader(edge, receiver) {
+        return (access.time > read.time).then_some(Link::Holds);
+    }
+    let ordered = match read.same_run(access) {
+        true if read.same_block(access) && access.time <= read.phase => return None,
+        true => read.same_block(access) && read.time <= access.phase,
+        false => read.is_in(&access.run.start, edge.reader_lanes.trailing_zeros() as u8),
+    };
+    let (from, to) = (&read.run, &access.run);
+    let could_follow = read.same_run(access)
+        || (from.agent.rank == to.agent.rank
+            && from.slot != to.slot
+            && from.operation.enqueued < to.operation.enqueued);
+    if ordered { Some(Link::Holds) } else { could_follow.then(|| Link::lacks(without_signal(read, access))) }
+}
+
+fn was_released(edge: &ReadsFrom, sender: &Past) -> bool {
+    sender.stamp.is_in(&edge.released, sender.lane) || sender.stamp.is_in(&edge.reachable, sender.lane)
+}
+
+/// The link from the sender's access to the edge's write. `None` if the write has nothing to do with the sender.
+/// `latest` says that the receiver has read no later signal of the sender's.
+fn to_write(
+    edge: &ReadsFrom,
     sender: &Past,
     receiver: &Past,
     latest: bool,
-) -> Option<(Evidence, Cause)> {
-    let (data, signal, reader) = (&sender.stamp, &edge.writer, &edge.reader);
-    if data.is_in(&edge.released, sender.lane) {
-        let needed = signal.common_scope(reader);
-        let cause = match sync_log.acquired_scope(reader) {
-            None => Cause::MissingAcquire,
-            Some(scope) if scope < needed || !data.is_in(&edge.reachable, sender.lane) => {
-                Cause::ScopeTooNarrow
-            }
-            Some(_) if reader.same_warp(&receiver.stamp) && edge.reader_lanes >> receiver.lane & 1 == 1 => {
-                Cause::MissingAcquire
-            }
-            Some(_) => beside_signal(reader, &receiver.stamp),
-        };
-        return Some((Evidence::Released, cause));
+    agents: &[AgentState],
+) -> Option<Link> {
+    if was_released(edge, sender) {
+        return Some(Link::Holds);
     }
-
+    let (data, mut signal, mut lanes) = (&sender.stamp, &edge.writer, edge.writer_lanes);
     let (from, to) = (&data.run, &receiver.stamp.run);
-    let related = if from.agent.rank == to.agent.rank {
-        signal.run.slot == from.slot
-    } else {
-        signal.run.agent.rank == from.agent.rank
+    let related = match from.agent.rank == to.agent.rank {
+        true => signal.run.slot == from.slot,
+        false => signal.run.agent.rank == from.agent.rank,
     };
     if !related {
         return None;
     }
     if edge.stale {
-        return (latest && signal.run.slot != reader.run.slot)
-            .then_some((Evidence::Unordered, Cause::StaleSignal));
+        return (latest && signal.run.slot != edge.reader.run.slot).then(|| Link::lacks(Cause::StaleSignal));
     }
-    let same_thread = data.same_warp(signal) && edge.writer_lanes >> sender.lane & 1 == 1;
-    let before = if data.same_run(signal) {
-        data.same_block(signal) && (data.time <= signal.phase || (same_thread && data.time <= signal.time))
-    } else {
-        from.slot == signal.run.slot && from.tick < signal.run.tick
-    };
-    if before {
-        return Some((Evidence::Weak, Cause::MissingRelease));
+    if data.same_run(signal) && !data.same_block(signal) {
+        // Where every block adds to a counter, the sender's own block speaks for it.
+        let mut updates = agents[from.slot].sync_log.updates.iter().rev();
+        if let Some(own) = updates.find(|own| {
+            own.serial < edge.serial && own.stamp.same_block(data) && own.stamp.line == signal.line
+        }) {
+            (signal, lanes) = (&own.stamp, own.lanes);
+        }
     }
-    let after = if data.same_run(signal) {
+    let same_thread = data.same_warp(signal) && lanes >> sender.lane & 1 == 1;
+    let (before, after) = if data.same_run(signal) {
+        let before = data.same_block(signal)
+            && (data.time <= signal.phase || (same_thread && data.time <= signal.time));
         // Among threads that nothing orders, the text shows what was meant to come first.
-        same_thread || (data.same_block(signal) && signal.time <= data.phase) || signal.line < data.line
+        (
+            before,
+            same_thread || (data.same_block(signal) && signal.time <= data.phase) || signal.line < data.line,
+        )
     } else {
-        signal.run.operation.enqueued < from.operation.enqueued
+        (data.is_in(&signal.run.start, sender.lane), signal.run.operation.enqueued < from.operation.enqueued)
     };
     let writes = data.mode.effect.writes();
-    if writes && sender.rewrite && (after || data.same_run(signal)) {
-        return Some((Evidence::EarlyForWrite, Cause::BufferReused));
-    }
-
-    Some(match (after, writes) {
-        (true, true) => (Evidence::EarlyForWrite, Cause::SignalBeforeData),
-        (true, false) => (Evidence::Early, Cause::SignalBeforeData),
-        (false, _) => (Evidence::Unordered, beside_signal(signal, data)),
+    Some(match () {
+        () if before => Link::Holds,
+        () if writes && sender.rewrite && (after || data.same_run(signal)) => {
+            Link::Lacks(Cause::BufferReused, Fit::MoveAfterWrite)
+        }
+        () if after => Link::Lacks(
+            Cause::SignalBeforeData,
+            if writes { Fit::MoveAfterWrite } else { Fit::MoveAfterRead },
+        ),
+        () => Link::lacks(without_signal(signal, data)),
     })
 }
 
-/// What is missing between the sending or receiving of a signal and an access of the same rank.
-fn beside_signal(signal: &Stamp, access: &Stamp) -> Cause {
-    match without_signal(signal, access) {
-        // The other warps need the barrier too.
-        Cause::MissingWarpSync => Cause::MissingBlockBarrier,
-        cause => cause,
+/// The link from the edge's write to its read. `follows` says that the write is ordered after the sender's access.
+fn through_signal(edge: &ReadsFrom, log: &SyncLog, sender: &Past, receiver: &Past, follows: bool) -> Link {
+    let (releases, reaches) = match follows {
+        true => (was_released(edge, sender), sender.stamp.is_in(&edge.reachable, sender.lane)),
+        false => (!edge.released.is_empty(), !edge.reachable.is_empty()),
+    };
+    if !releases {
+        return Link::lacks(Cause::MissingRelease);
     }
+    match acquired_scope(log, edge, receiver) {
+        None => Link::lacks(Cause::MissingAcquire),
+        Some(scope) if scope < edge.writer.common_scope(&edge.reader) || !reaches => {
+            Link::lacks(Cause::ScopeTooNarrow)
+        }
+        Some(_) => Link::Holds,
+    }
+}
+
+/// The widest scope at which the reader's block acquired what it read, in time for the receiver.
+fn acquired_scope(log: &SyncLog, edge: &ReadsFrom, receiver: &Past) -> Option<Scope> {
+    let (reader, access) = (&edge.reader, &receiver.stamp);
+    if reader.mode.acquires() && reader.mode.scope == Scope::Sys {
+        return Some(Scope::Sys);
+    }
+    let between = |fence: &&Stamp| {
+        let beside_read = fence.warp == reader.warp && fence.time > reader.time;
+        let before_access = !access.same_block(fence)
+            || fence.time <= access.phase
+            || (fence.warp == access.warp && fence.time < access.time)
+            // No barrier lies between the two threads, so the fence is in time for one that is added.
+            || (beside_read && !is_reader(edge, receiver) && reader.time > access.phase);
+        fence.same_block(reader) && (beside_read || reader.time <= fence.phase) && before_access
+    };
+    let fences = log.fences.iter().filter(between).map(|fence| fence.mode.scope);
+    fences.chain(reader.mode.acquires().then_some(reader.mode.scope)).max()
 }
 
 /// What usually orders two accesses from these places.

@@ -50,6 +50,8 @@ pub(super) struct Run {
     pub tick: u64,
     /// Rises with the time at which the run began, over the whole machine.
     pub started: u64,
+    /// All that happens before it.
+    pub start: Clock,
     pub operation: Operation,
     /// The size of the grid; zero unless this is a kernel.
     pub blocks: u64,
@@ -94,6 +96,8 @@ pub(crate) struct Mode {
     pub(super) element: u8,
     /// [`Target::same_value`](super::Target::same_value), for an access that is not a kernel's.
     pub(super) same_value: bool,
+    /// It is volatile or relaxed, and is taken for a flag or a poll of a sentinel, which orders memory.
+    pub(super) idiom: bool,
 }
 
 impl Mode {
@@ -104,6 +108,7 @@ impl Mode {
         scope: Scope::Cta,
         element: 1,
         same_value: false,
+        idiom: false,
     };
     /// A plain write, of any length.
     pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };
@@ -115,7 +120,7 @@ impl Mode {
             AccessKind::Write => Effect::Write,
             AccessKind::Update => Effect::Update,
         };
-        Self { effect, ordering, scope: Scope::Sys, element: bytes, same_value: false }
+        Self { effect, ordering, scope: Scope::Sys, element: bytes, ..Self::READ }
     }
 
     /// Says whether an atomic store writes what the word already holds.
@@ -132,11 +137,11 @@ impl Mode {
     }
 
     pub(super) fn acquires(self) -> bool {
-        self.effect.observes() && acquires(self.ordering)
+        self.effect.observes() && (self.idiom || acquires(self.ordering))
     }
 
     pub(super) fn releases(self) -> bool {
-        self.effect.writes() && releases(self.ordering)
+        self.effect.writes() && (self.idiom || releases(self.ordering))
     }
 }
 
@@ -189,6 +194,14 @@ impl Stamp {
         clock.covers(run.slot, run.tick, thread, self.time)
     }
 
+    /// What precedes the access's operation, and what its block did before its last barrier. Data that replaces a
+    /// sentinel announces this much.
+    pub fn before_last_barrier(&self) -> Clock {
+        let (run, mut clock) = (&*self.run, self.run.start.clone());
+        clock.add_threads(run.slot, run.tick, Path::block(self.block, run.blocks), None, self.phase);
+        clock
+    }
+
     /// The narrowest scope that holds the threads of both.
     pub fn common_scope(&self, other: &Self) -> Scope {
         if self.same_block(other) {
@@ -200,13 +213,19 @@ impl Stamp {
         }
     }
 
-    /// Whether two overlapping accesses of different threads are morally strong, as PTX calls it.
+    /// Whether two overlapping accesses of different threads are morally strong, as PTX calls it, or
+    /// are a poll of a sentinel and the store that replaces it.
     pub fn is_atomic_with(&self, other: &Self) -> bool {
         let (a, b) = (self.mode, other.mode);
-        a.is_strong()
+        let polls = |read: Mode, write: &Self| {
+            read.idiom && read.effect == Effect::Read && write.mode.effect.writes() && write.is_kernel()
+        };
+        (a.is_strong()
             && b.is_strong()
             && a.element == b.element
-            && a.scope.min(b.scope) >= self.common_scope(other)
+            && a.scope.min(b.scope) >= self.common_scope(other))
+            || polls(a, other)
+            || polls(b, self)
     }
 }
 

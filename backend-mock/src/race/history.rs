@@ -70,7 +70,8 @@ pub(super) struct Past {
 #[derive(Clone, Copy)]
 pub(super) struct Outcome {
     pub cell: Cell,
-    conflict: Option<Entry>,
+    /// It races with the accesses in [`History::conflicts`].
+    races: bool,
     pub unwritten: bool,
     /// The access is a write over an earlier write of the same rank.
     pub rewrite: bool,
@@ -80,7 +81,7 @@ pub(super) struct Outcome {
 
 impl Outcome {
     pub fn is_clean(&self) -> bool {
-        self.conflict.is_none() && !self.unwritten
+        !self.races && !self.unwritten
     }
 }
 
@@ -111,6 +112,8 @@ pub(super) struct History {
     /// Caches, by hash, of stamps and of lists that were stored lately.
     recent_stamps: Vec<u32>,
     recent_lists: Vec<u32>,
+    /// Those of the latest access.
+    conflicts: List,
     collect_at: usize,
     overflowed: bool,
 }
@@ -122,6 +125,7 @@ impl History {
             entries: vec![Entry { last: true, ..Entry::default() }; RESERVED],
             recent_stamps: vec![u32::MAX; RECENT],
             recent_lists: vec![0; RECENT],
+            conflicts: List::new(),
             collect_at: SMALL_GARBAGE,
             overflowed: false,
         }
@@ -203,10 +207,11 @@ impl History {
         Some((self.stamp(*entry), (entry.lane + cell.lane()) % 32))
     }
 
-    /// The access with which the one that gave `outcome` races.
-    pub fn conflict(&self, outcome: &Outcome) -> Option<Past> {
-        outcome.conflict.map(|entry| Past {
-            stamp: self.stamp(entry).clone(),
+    /// The accesses with which the latest one races, if it gave `outcome`. The newest comes first.
+    pub fn conflicts(&self, outcome: &Outcome) -> impl Iterator<Item = Past> {
+        let entries = if outcome.races { &self.conflicts[..] } else { &[] };
+        entries.iter().rev().map(|entry| Past {
+            stamp: self.stamp(*entry).clone(),
             lane: entry.lane,
             rewrite: entry.had_data,
         })
@@ -217,9 +222,8 @@ impl History {
     pub fn access(&mut self, cell: Cell, actor: &Actor<'_>, stamp: u32, same_value: bool) -> Outcome {
         let now = actor.stamp;
         let effect = now.mode.effect;
-        let old = self.load(cell);
-        let mut outcome =
-            Outcome { cell, conflict: None, unwritten: false, rewrite: false, was_strong: false };
+        let (old, mut conflicts) = (self.load(cell), List::new());
+        let mut outcome = Outcome { cell, races: false, unwritten: false, rewrite: false, was_strong: false };
         let mut written = cell == Cell::WRITTEN;
         let mut kept = List::new();
         for (index, &entry) in old.iter().enumerate() {
@@ -236,13 +240,16 @@ impl History {
                 && (actor.follows(past, entry.lane) || self.was_observed(entry, &old[index + 1..], actor));
             let agrees = same_value && past.mode.effect == Effect::Write && past.same_run(now);
             if contested && !ordered && !agrees {
-                outcome.conflict = Some(entry);
+                conflicts.push(entry);
             }
             // An atomic update observes the write before it, and so stands for it from now on.
             let absorbed = effect == Effect::Update && wrote && !contested;
             if !(replaceable && (ordered || absorbed)) || self.is_first_witness(entry, &kept) {
                 kept.push(entry);
             }
+        }
+        if !conflicts.is_empty() {
+            (outcome.races, self.conflicts) = (true, conflicts);
         }
         outcome.unwritten = !written && effect != Effect::Write;
         let had_data = if effect.writes() { outcome.rewrite } else { written };
@@ -281,8 +288,7 @@ impl History {
     /// write, though nothing before it, ahead of all that follows the read.
     fn was_observed(&self, entry: Entry, later: &[Entry], actor: &Actor<'_>) -> bool {
         let write = self.stamp(entry);
-        write.mode.is_strong()
-            && write.mode.effect.writes()
+        write.mode.effect.writes()
             && (entry.seen
                 || later.iter().any(|&reader| {
                     let read = self.stamp(reader);

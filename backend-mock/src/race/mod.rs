@@ -19,11 +19,13 @@ mod block;
 mod clock;
 mod diagnose;
 mod event;
+mod found;
 mod history;
 mod memory;
 mod report;
 mod shadow;
 mod signal;
+mod sync_log;
 #[cfg(test)]
 mod tests;
 
@@ -35,14 +37,16 @@ use symgpu_ptx::{Lanes, Ordering, Scope, Site};
 pub(crate) use self::access::Target;
 use self::block::Block;
 pub(crate) use self::clock::Clock;
-use self::diagnose::SyncLog;
 use self::event::Run;
 pub(crate) use self::event::{Agent, Mode, Operation};
-use self::history::{Cell, History, Past};
+use self::found::Found;
+use self::history::{Cell, History};
 pub(crate) use self::memory::RegionId;
 use self::memory::{Region, Table};
+pub(crate) use self::report::demangle;
 pub use self::report::{Access, AccessKind, AgentKind, Cause, KernelThread, Race};
 pub(crate) use self::signal::BlockId;
+use self::sync_log::SyncLog;
 
 /// Names an [`Agent`] until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,23 +69,25 @@ pub(crate) struct Checker {
     regions: Table<Region>,
     blocks: Table<Block>,
     history: History,
-    /// Numbers runs and blocks.
+    /// Numbers runs, blocks and strong accesses.
     serial: u64,
-    unwritten: Option<Box<Race>>,
-    /// Only this one is reported: later ones mostly follow from it.
-    first_race: Option<(Past, Past)>,
+    races: Found,
+    unwritten: Found,
+    /// See [`Checks::accept_idioms`](crate::Checks::accept_idioms).
+    accepts_idioms: bool,
 }
 
 impl Checker {
-    pub fn new() -> Self {
+    pub fn new(accepts_idioms: bool) -> Self {
         Self {
             agents: Vec::new(),
             regions: Table::default(),
             blocks: Table::default(),
             history: History::new(),
             serial: 0,
-            unwritten: None,
-            first_race: None,
+            races: Found::default(),
+            unwritten: Found::default(),
+            accepts_idioms,
         }
     }
 
@@ -158,12 +164,15 @@ impl Checker {
         }
     }
 
-    /// Takes the first read of memory that nothing had written.
-    ///
-    /// Such a read is often just the early side of a race, which is the better report. So ask only when
-    /// queued work has run and no race was found.
-    pub fn take_unwritten(&mut self) -> Option<Box<Race>> {
-        self.unwritten.take()
+    /// How many distinct races it has found.
+    pub fn race_count(&self) -> usize {
+        self.races.len()
+    }
+
+    /// The races so far, with their causes as they look now, and the reads of memory that nothing had written.
+    pub fn conclude(&mut self) -> (Vec<Race>, Vec<Race>) {
+        self.races.reconsider(None, &self.agents);
+        (self.races.races().cloned().collect(), self.unwritten.races().cloned().collect())
     }
 
     /// Whether the history outgrew its 2^27 entries, so that races may have been missed.
@@ -172,10 +181,19 @@ impl Checker {
     }
 
     fn start_run(&mut self, agent: AgentId, operation: Operation, blocks: u64) -> Arc<Run> {
+        let start = self.snapshot(agent);
         let state = &self.agents[agent.0];
         self.serial += 1;
         let (slot, tick) = (agent.0, state.finished + 1);
-        Arc::new(Run { agent: state.agent.clone(), slot, tick, started: self.serial, operation, blocks })
+        Arc::new(Run {
+            agent: state.agent.clone(),
+            slot,
+            tick,
+            started: self.serial,
+            start,
+            operation,
+            blocks,
+        })
     }
 
     /// Starts a kernel with a grid of `blocks` blocks. The stream does nothing else until it ends.
@@ -192,6 +210,7 @@ impl Checker {
         if let Some((run, after)) = state.kernel.take() {
             state.finished = run.tick;
             state.clock.join(&after);
+            self.races.reconsider(Some(&run), &self.agents);
         }
     }
 

@@ -7,6 +7,7 @@ use std::panic::Location;
 use symgpu_ptx::{Ordering, Scope, WARP_SIZE};
 
 use super::event::Stamp;
+use crate::suppress::line_for_race;
 
 /// Two accesses to the same bytes that nothing orders, or a read of bytes that nothing wrote.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,22 @@ pub struct Race {
     pub access: Access,
     /// The write and the read of the signal that seems meant to order the two, if there was one.
     pub signal: Option<(Access, Access)>,
+    /// How many instructions of warps, or other operations, raced between these two places. The other fields
+    /// describe the first.
+    pub count: u64,
+}
+
+impl Race {
+    pub(crate) fn has_places_of(&self, other: &Self) -> bool {
+        match (&self.earlier, &other.earlier) {
+            (Some(ours), Some(theirs)) => {
+                (ours.has_place_of(theirs) && self.access.has_place_of(&other.access))
+                    || (ours.has_place_of(&other.access) && self.access.has_place_of(theirs))
+            }
+            (None, None) => self.access.has_place_of(&other.access),
+            _ => false,
+        }
+    }
 }
 
 /// Why two accesses are unordered.
@@ -62,9 +79,41 @@ pub enum Cause {
     MissingGridSync,
     /// Nothing wrote the bytes that were read.
     Unwritten,
+    /// A signal passes between the two sides, but no single added ordering would remove the race.
+    Unknown,
 }
 
 impl Cause {
+    pub(crate) const ALL: &[Self] = &[
+        Self::MissingEventWait,
+        Self::MissingHostSync,
+        Self::MissingFlush,
+        Self::MissingSignal,
+        Self::SignalBeforeData,
+        Self::BufferReused,
+        Self::StaleSignal,
+        Self::MissingRelease,
+        Self::MissingAcquire,
+        Self::ScopeTooNarrow,
+        Self::NotAtomic,
+        Self::MixedSizes,
+        Self::MissingWarpSync,
+        Self::MissingBlockBarrier,
+        Self::MissingGridSync,
+        Self::Unwritten,
+        Self::Unknown,
+    ];
+
+    /// Its name in a suppression, such as `missing-event-wait`.
+    pub(crate) fn key(self) -> String {
+        let mut key = String::new();
+        for letter in format!("{self:?}").chars() {
+            key.extend((letter.is_uppercase() && !key.is_empty()).then_some('-'));
+            key.push(letter.to_ascii_lowercase());
+        }
+        key
+    }
+
     /// A few words for the fault, and what to do about it.
     fn texts(self) -> (&'static str, &'static str) {
         match self {
@@ -130,7 +179,12 @@ impl Cause {
             ),
             Self::Unwritten => (
                 "read of memory that nothing wrote",
-                "write or zero the memory first; if the value is never used, turn off Checks::unwritten",
+                "write or zero the memory first; if the value is never used, suppress this read",
+            ),
+            Self::Unknown => (
+                "cause unknown",
+                "no single ordering would remove it: check the barrier before this signal, its release, its acquire \
+                 and the barrier after it",
             ),
         }
     }
@@ -204,7 +258,56 @@ pub struct KernelThread {
     pub ptx_line: u32,
 }
 
+/// A kernel's name as its source has it, without the parameters.
+pub(crate) fn demangle(name: &str) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
+    symbol.and_then(|symbol| symbol.demangle_with_options(&options).ok()).unwrap_or_else(|| name.into())
+}
+
 impl Access {
+    /// Its line in the kernel's source, or else in the PTX, or else that of the call that made it.
+    pub(crate) fn place(&self) -> String {
+        match (&self.source, self.thread, self.caller) {
+            (Some(source), ..) => source.clone(),
+            (None, Some(thread), _) => format!("ptx:{}", thread.ptx_line),
+            (None, None, Some(caller)) => format!("{}:{}", caller.file(), caller.line()),
+            (None, None, None) => self.operation.clone(),
+        }
+    }
+
+    pub(crate) fn has_place_of(&self, other: &Self) -> bool {
+        match (self.thread, other.thread) {
+            (Some(_), Some(_)) if self.source.is_some() => self.source == other.source,
+            (Some(ours), Some(theirs)) => {
+                ours.ptx_line == theirs.ptx_line && self.operation == other.operation
+            }
+            (None, None) => self.caller == other.caller && self.operation == other.operation,
+            _ => false,
+        }
+    }
+
+    /// A plain read by a kernel, which the checker has not seen.
+    pub(crate) fn kernel_read(
+        kernel: &str,
+        ptx_line: u32,
+        source: Option<String>,
+        caller: Option<&'static Location<'static>>,
+    ) -> Self {
+        Self {
+            kind: AccessKind::Read,
+            atomic: None,
+            rank: None,
+            agent_kind: AgentKind::Stream,
+            agent: String::new(),
+            operation: demangle(kernel),
+            in_graph: false,
+            thread: Some(KernelThread { block: 0, thread: 0, ptx_line }),
+            source,
+            caller,
+        }
+    }
+
     pub(super) fn new(stamp: &Stamp, lane: u8) -> Self {
         let (run, mode) = (&stamp.run, stamp.mode);
         let scope = match mode.scope {
@@ -226,7 +329,7 @@ impl Access {
             rank: run.agent.rank,
             agent_kind: run.agent.kind,
             agent: run.agent.name.clone(),
-            operation: run.operation.name.to_string(),
+            operation: demangle(&run.operation.name),
             in_graph: run.operation.in_graph,
             thread: stamp.is_kernel().then_some(KernelThread {
                 block: stamp.block,
@@ -296,7 +399,10 @@ impl fmt::Display for Race {
             writeln!(f, "  signal sent:     {sent}")?;
             writeln!(f, "  signal received: {received}")?;
         }
-        write!(f, "  help: {}", cause.texts().1)
+        if self.count > 1 {
+            writeln!(f, "  seen {} times between these places", self.count)?;
+        }
+        write!(f, "  help: {}\n  to suppress: {}", cause.texts().1, line_for_race(self))
     }
 }
 

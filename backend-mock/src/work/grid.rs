@@ -60,6 +60,7 @@ pub(crate) struct Grid {
     /// With the time at which each wakes.
     sleeping: Vec<(WarpId, u64)>,
     instructions: u64,
+    excused_reads: Vec<(u32, Option<String>)>,
 }
 
 struct Resident {
@@ -87,6 +88,7 @@ impl Grid {
             parked: Vec::new(),
             sleeping: Vec::new(),
             instructions: 0,
+            excused_reads: Vec::new(),
         }
     }
 
@@ -219,8 +221,16 @@ impl Grid {
     ) -> Outcome<Option<(Progress, bool)>> {
         let Some(resident) = &mut self.blocks[warp.0] else { return Ok(None) };
         resident.listed &= !(1 << warp.1);
-        let mut hook =
-            WarpHook { context, block: resident.checked, stale, violation: None, read_clock: false };
+        let mut hook = WarpHook {
+            context,
+            block: resident.checked,
+            module: &self.module,
+            kernel: self.launch.kernel().name(),
+            excused_reads: &mut self.excused_reads,
+            stale,
+            violation: None,
+            read_clock: false,
+        };
         let result = resident.block.run(warp.1, budget, &mut hook);
         let WarpHook { violation, read_clock, .. } = hook;
         let progress =

@@ -3,12 +3,14 @@
 use std::sync::atomic;
 
 use smallvec::SmallVec;
-use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site};
+use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Module, Ordering, Scope, Site};
 
 use super::Context;
+use crate::findings::MemoryErrorKind;
 use crate::machine::World;
-use crate::memory::{Accessor, Place, Violation, word};
+use crate::memory::{Accessor, POISON, Place, Violation, word};
 use crate::race::{BlockId, Checker, Target};
+use crate::suppress::line_for_out_of_bounds_read;
 use crate::traffic::Endpoint;
 
 /// Lanes whose addresses lie this close together are checked as one range.
@@ -17,6 +19,10 @@ const NEAR: u64 = 16 << 10;
 pub(super) struct WarpHook<'a, 'b> {
     pub context: &'a mut Context<'b>,
     pub block: Option<BlockId>,
+    pub module: &'a Module,
+    pub kernel: &'a str,
+    /// The lines at which a suppression allows a read out of bounds, each with the buffer that it misses.
+    pub excused_reads: &'a mut Vec<(u32, Option<String>)>,
     /// Addresses that the warp has polled and that have not changed since, which the checker need not see again.
     /// Sorted.
     pub stale: &'a [u64],
@@ -76,6 +82,32 @@ impl AccessTargets {
 impl WarpHook<'_, '_> {
     fn deny(&mut self, lane: usize, violation: Box<Violation>) -> Denied {
         Denied { lane, message: self.violation.insert(violation).message.clone() }
+    }
+
+    /// Whether the violation just noted is a read out of bounds that a suppression allows. If it is such a read
+    /// and none does, its message gains the line that would.
+    #[cold]
+    fn excuses(&mut self, access: &Access<'_>) -> bool {
+        let is_read = matches!(access.kind, AccessKind::Load);
+        let Some(violation) =
+            self.violation.as_mut().filter(|found| is_read && found.kind == MemoryErrorKind::OutOfBounds)
+        else {
+            return false;
+        };
+        let (line, world) = (access.site.line, &mut *self.context.world);
+        let key = (line, violation.buffer.clone());
+        if !self.excused_reads.contains(&key) {
+            let source = self.module.source_location(line).map(|source| source.to_string());
+            let read = crate::Access::kernel_read(self.kernel, line, source, self.context.origin.caller);
+            let buffer = violation.buffer.as_deref().unwrap_or_default();
+            if !world.suppressions.hide_out_of_bounds_read(&read, buffer, &mut world.used_suppressions) {
+                violation.suppression = Some(line_for_out_of_bounds_read(&read));
+                return false;
+            }
+            self.excused_reads.push(key);
+        }
+        self.violation = None;
+        true
     }
 
     fn accessor(&self) -> Accessor {
@@ -196,8 +228,7 @@ impl WarpHook<'_, '_> {
         }
         let world = &mut *self.context.world;
         if let (Some(checker), Some(block)) = (&mut world.checker, self.block) {
-            let verdict = checker.global(block, access, &world.accessed.targets);
-            world.judge(verdict);
+            checker.global(block, access, &world.accessed.targets);
         }
     }
 
@@ -222,7 +253,20 @@ impl Hook for WarpHook<'_, '_> {
             AccessKind::MultimemLoad(_) | AccessKind::MultimemStore | AccessKind::MultimemReduce(_) => {
                 self.multicast(access, data, noted)?;
             }
-            _ => self.unicast(access, data, noted)?,
+            _ => {
+                // After a suppressed read out of bounds, the instruction goes on with the next lane.
+                let mut rest = *access;
+                while let Err(denied) = self.unicast(&rest, data, noted) {
+                    if !self.excuses(access) {
+                        return Err(denied);
+                    }
+                    data[denied.lane] = u128::from_le_bytes([POISON as u8; 16]) >> (128 - 8 * access.size);
+                    rest.site.lanes.0 &= u32::MAX << denied.lane << 1;
+                    if rest.site.lanes.0 == 0 {
+                        break;
+                    }
+                }
+            }
         }
         self.context.world.writes += u64::from(!loads);
         if noted {
@@ -243,8 +287,7 @@ impl Hook for WarpHook<'_, '_> {
 
     fn shared(&mut self, access: &Access<'_>) -> Result<(), Denied> {
         if let Some((checker, block)) = self.checker() {
-            let verdict = checker.shared(block, access);
-            self.context.world.judge(verdict);
+            checker.shared(block, access);
         }
         Ok(())
     }

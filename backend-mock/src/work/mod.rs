@@ -22,7 +22,7 @@ pub(crate) use self::transfer::{Fill, Transfer};
 use crate::findings::{Culprit, DeadlockCause, Finding, MemoryError};
 use crate::machine::World;
 use crate::memory::{Accessor, Pages, Place, Violation};
-use crate::race::{AccessKind, AgentId, Mode, Operation};
+use crate::race::{AccessKind, AgentId, Mode, Operation, demangle};
 use crate::trace::{Moment, OperationKind};
 use crate::traffic::{self, Endpoint};
 
@@ -128,15 +128,22 @@ pub(crate) enum Command {
 impl Context<'_> {
     fn culprit(&self, operation: &str, ptx_line: Option<u32>) -> Culprit {
         let (rank, caller) = (self.origin.rank, self.origin.caller);
-        Culprit { rank, agent: self.executor.name.to_string(), operation: operation.into(), ptx_line, caller }
+        Culprit {
+            rank,
+            agent: self.executor.name.to_string(),
+            operation: demangle(operation),
+            ptx_line,
+            caller,
+        }
     }
 
     fn refuse(&self, violation: Violation, operation: &str, ptx_line: Option<u32>) -> Box<Finding> {
-        let Violation { kind, buffer, message } = violation;
+        let Violation { kind, buffer, message, suppression } = violation;
         Box::new(Finding::Memory(MemoryError {
             kind,
             buffer,
             message,
+            suppression,
             culprit: self.culprit(operation, ptx_line),
         }))
     }

@@ -9,6 +9,7 @@ mod engines;
 mod library;
 mod memory;
 mod one_device;
+mod production;
 mod streams;
 mod two_ranks;
 

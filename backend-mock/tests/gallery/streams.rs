@@ -31,7 +31,7 @@ fn a_missing_event_wait() {
     assert_eq!(race.buffer, "values");
     let text = race.to_string();
     assert!(["producer", "consumer", "iota", "copy"].iter().all(|word| text.contains(word)), "{text}");
-    assert_eq!(text.matches(file!()).count(), 2, "{text}");
+    assert_eq!(text.matches(&format!("called at {}", file!())).count(), 2, "{text}");
 }
 
 #[test]

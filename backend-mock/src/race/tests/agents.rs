@@ -68,7 +68,7 @@ fn the_report_names_the_buffer_its_bytes_and_both_accesses() {
     bench.copy(a, Mode::WRITE, 5016..5048).unwrap();
     let race = bench.scatter(lanes(b, 1, !0), Mode::READ, 4, |lane| 5000 + 4 * lane).unwrap_err();
     assert_eq!(
-        race.to_string(),
+        race.to_string().rsplit_once("\n  to suppress: ").unwrap().0,
         "race on bytes 16..48 of `gradients`: missing signal between ranks\n  \
          first:  write by rank 0, stream: copy\n  \
          second: read by rank 1, stream: kernel `kernel`, block 0, thread 36, PTX line 1\n  \
@@ -133,13 +133,13 @@ fn unwritten_bytes_are_reported_exactly_and_again_after_recycling() {
     let stream = bench.stream(0);
     bench.copy(stream, Mode::WRITE, 0..1001).unwrap();
     bench.copy(stream, Mode::READ, 0..1001).unwrap();
-    assert_eq!(bench.checker.take_unwritten(), None);
+    assert_eq!(bench.take_unwritten(), None);
     bench.copy(stream, Mode::READ, 0..3000).unwrap();
-    let read = bench.checker.take_unwritten().unwrap();
+    let read = bench.take_unwritten().unwrap();
     assert_eq!((read.cause, read.bytes), (Cause::Unwritten, 1001..3000));
     bench.checker.recycle(bench.region, 8..16);
     bench.copy(stream, Mode::READ, 0..1001).unwrap();
-    assert_eq!(bench.checker.take_unwritten().unwrap().bytes, 8..16);
+    assert_eq!(bench.take_unwritten().unwrap().bytes, 8..16);
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn memory_that_came_initialised_stays_so_when_read() {
     let mut bench = Bench::new();
     let stream = bench.stream(0);
     (0..3).for_each(|_| bench.copy(stream, Mode::READ, 0..10).unwrap());
-    assert_eq!(bench.checker.take_unwritten(), None);
+    assert_eq!(bench.take_unwritten(), None);
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn cause(checked: Checked) -> Option<Cause> {
 }
 
 fn strong(effect: Effect, ordering: Ordering, scope: Scope) -> Mode {
-    Mode { effect, ordering, scope, element: 8, same_value: false }
+    Mode { effect, ordering, scope, element: 8, ..Mode::READ }
 }
 
 /// One lane of a block, or with `lanes` several of one warp.
@@ -46,7 +46,7 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let mut checker = Checker::new();
+        let mut checker = Checker::new(false);
         let region = checker.add_region(1 << 40, "heap".into(), true);
         Self { checker, region, enqueued: 0 }
     }
@@ -65,10 +65,14 @@ impl Bench {
         Operation { name: name.into(), caller: None, in_graph: false, enqueued: self.enqueued, module: None }
     }
 
-    /// Lets the checker report another race.
-    fn forgive(&mut self, checked: Checked) -> Checked {
-        self.checker.first_race = None;
-        checked
+    /// Takes the first race that was found since the last call.
+    fn verdict(&mut self) -> Checked {
+        let found = std::mem::take(&mut self.checker.races);
+        found.races().next().map_or(Ok(()), |race| Err(Box::new(race.clone())))
+    }
+
+    fn take_unwritten(&mut self) -> Option<Race> {
+        std::mem::take(&mut self.checker.unwritten).races().next().cloned()
     }
 
     fn edge(&mut self, from: AgentId, to: AgentId) {
@@ -78,8 +82,8 @@ impl Bench {
 
     fn copy(&mut self, agent: AgentId, mode: Mode, bytes: Range<u64>) -> Checked {
         let operation = self.operation("copy");
-        let checked = self.checker.access(agent, &operation, mode, self.region, bytes);
-        self.forgive(checked)
+        self.checker.access(agent, &operation, mode, self.region, bytes);
+        self.verdict()
     }
 
     fn signal(&mut self, agent: AgentId, at: u64) {
@@ -115,8 +119,8 @@ impl Bench {
             same_value: false,
         };
         let targets: Vec<_> = who.site.lanes.map(target).collect();
-        let checked = self.checker.warp_access(who.block, who.site, mode, size, &targets);
-        self.forgive(checked)
+        self.checker.warp_access(who.block, who.site, mode, size, &targets);
+        self.verdict()
     }
 
     fn word(&mut self, who: Threads, mode: Mode, at: u64) -> Checked {

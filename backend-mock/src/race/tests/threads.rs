@@ -247,10 +247,8 @@ fn threads_may_all_store_one_value() {
         let mut bench = Bench::new();
         let who = lanes(bench.kernel(0), 0, 0b11);
         let targets = [0, 1].map(|lane| Target { lane, region: bench.region, offset: 0, same_value });
-        assert_eq!(
-            bench.checker.warp_access(who.block, who.site, Mode::WRITE, 4, &targets).is_ok(),
-            same_value
-        );
+        bench.checker.warp_access(who.block, who.site, Mode::WRITE, 4, &targets);
+        assert_eq!(bench.verdict().is_ok(), same_value);
     }
 }
 

@@ -1,0 +1,230 @@
+//! Reports on kernels in the style of production code, and their suppression. The kernels are in production.cu.
+
+use symgpu_hal::{ErrorKind, Launch, Result};
+use symgpu_kernels::{Communicator, OneSided, Reduce};
+use symgpu_mock::{Cause, Checks, DeadlockCause, Finding, MemoryErrorKind, Mock, Race};
+use symgpu_team::Team;
+
+use crate::{Expect, counting, exhibit, launch, load, seeds};
+
+const PRODUCTION: &str = include_str!("production.ptx");
+
+/// The same order as `Bug` in production.cu.
+#[derive(Clone, Copy)]
+enum Bug {
+    None,
+    NoBarrierBeforeSignal,
+    NoRelease,
+    NoAcquire,
+    NoBarrierAfterWait,
+    NoBarrierAndNoAcquire,
+}
+
+fn two() -> Mock {
+    Mock::new().ranks(2)
+}
+
+fn lenient() -> Mock {
+    two().checks(Checks::all().accept_idioms(true))
+}
+
+fn hand_over(team: &Team, blocks: u32, bug: Bug) -> Result<()> {
+    let (kernels, stream, len) = (load(team, PRODUCTION)?, team.device().stream()?, 128 * blocks);
+    let (data, done) = (team.zeros::<u32>(len as usize)?, team.zeros::<u64>(1)?);
+    let (shape, bug) = (Launch::new(blocks, 128), bug as u32);
+    if team.rank() == 0 {
+        launch(&stream, &kernels, "produce", shape, &[&data.symmetric(), &done.symmetric(), &bug])?;
+        return stream.synchronize();
+    }
+    let out = stream.alloc::<u32>(len as usize)?;
+    launch(&stream, &kernels, "consume", shape, &[&data, &done, &out, &bug])?;
+    assert_eq!(stream.download(&out)?, counting(len));
+    Ok(())
+}
+
+#[test]
+fn the_cause_is_the_one_ordering_that_is_missing_with_one_block_or_four() {
+    for (planted, cause) in [
+        (Bug::NoBarrierBeforeSignal, Cause::MissingBlockBarrier),
+        (Bug::NoRelease, Cause::MissingRelease),
+        (Bug::NoAcquire, Cause::MissingAcquire),
+        (Bug::NoBarrierAfterWait, Cause::MissingBlockBarrier),
+    ] {
+        for blocks in [1, 4] {
+            exhibit(two(), Expect::Race(cause), move |team, bug| {
+                hand_over(team, blocks, if bug { planted } else { Bug::None })
+            });
+        }
+    }
+}
+
+#[test]
+fn the_cause_is_unknown_where_two_orderings_are_missing() {
+    exhibit(two(), Expect::Race(Cause::Unknown), |team, bug| {
+        hand_over(team, 1, if bug { Bug::NoBarrierAndNoAcquire } else { Bug::None })
+    });
+}
+
+#[test]
+fn earlier_collectives_are_not_blamed() {
+    let warm_up = |team: &Team, stream| {
+        let (comm, mut loss) = (Communicator::new(team)?, team.zeros::<f32>(16)?);
+        comm.all_reduce_in_place(&stream, &mut loss, Reduce::Sum)?;
+        team.barrier(&stream).map(|()| (comm, stream))
+    };
+    exhibit(two(), Expect::Race(Cause::MissingEventWait), move |team, bug| {
+        let mut values = team.zeros::<f32>(16)?;
+        let ((comm, exchange), loader) = (warm_up(team, team.device().stream()?)?, team.device().stream()?);
+        loader.write(&mut values, &[1.0; 16])?;
+        if !bug {
+            exchange.wait(&loader.record()?)?;
+        }
+        comm.all_reduce_in_place(&exchange, &mut values, Reduce::Sum)?;
+        exchange.synchronize()
+    });
+    exhibit(two(), Expect::Race(Cause::MissingSignal), move |team, bug| {
+        let inbox = team.zeros::<u32>(4)?;
+        let (_comm, stream) = warm_up(team, team.device().stream()?)?;
+        team.put(&stream, &inbox, &stream.zeros(4)?, 1 - team.rank())?;
+        if !bug {
+            team.barrier(&stream)?;
+        }
+        stream.download(&inbox).map(drop)
+    });
+}
+
+#[test]
+fn accepted_idioms_order_flags_and_still_need_their_barriers() -> Result<()> {
+    lenient().explore(seeds(), |team| hand_over(&team, 4, Bug::NoRelease))?;
+    exhibit(lenient(), Expect::Race(Cause::MissingBlockBarrier), |team, bug| {
+        hand_over(team, 4, if bug { Bug::NoBarrierAndNoAcquire } else { Bug::NoAcquire })
+    });
+    Ok(())
+}
+
+fn lamport(team: Team, buffers: u32) -> Result<()> {
+    let (kernels, stream) = (load(&team, PRODUCTION)?, team.device().stream()?);
+    let (slots, out) =
+        (team.zeros::<u32>(64 * buffers as usize)?.labelled("slots"), stream.zeros::<u32>(64)?);
+    for round in 0..7u32 {
+        launch(
+            &stream,
+            &kernels,
+            "exchange",
+            Launch::new(2, 32),
+            &[&team, &slots.symmetric(), &out, &round, &buffers],
+        )?;
+    }
+    assert_eq!(stream.download(&out)?, [28; 64]);
+    Ok(())
+}
+
+#[test]
+fn a_sentinel_protocol_needs_three_buffers() -> Result<()> {
+    assert!(two().find(1, |team| lamport(team, 3))?.is_some(), "the strict default accepts a sentinel");
+    lenient().explore(seeds(), |team| lamport(team, 3))?;
+    for seed in 0..seeds() {
+        let run = lenient().seed(seed).record(|team| lamport(team, 2))?;
+        let race = races(run.findings())[0];
+        assert!(race.buffer == "slots" && race.earlier.as_ref().unwrap().rank != race.access.rank, "{race}");
+    }
+    Ok(())
+}
+
+fn races(findings: &[Finding]) -> Vec<&Race> {
+    findings
+        .iter()
+        .filter_map(|finding| if let Finding::Race(race) = finding { Some(&**race) } else { None })
+        .collect()
+}
+
+fn scale(team: Team, bug: bool) -> Result<()> {
+    let (kernels, stream) = (load(&team, PRODUCTION)?, team.device().stream()?);
+    let values = stream.upload(&counting(256))?.labelled("values");
+    launch(&stream, &kernels, "_ZN5stats5scaleIjEEvPT_j", Launch::new(4, 64), &[&values, &u32::from(bug)])?;
+    stream.synchronize()
+}
+
+#[test]
+fn every_distinct_race_is_reported_once_with_its_names_and_its_count() -> Result<()> {
+    let run = Mock::new().record(|team| scale(team, true))?;
+    let mut found = races(run.findings());
+    found.sort_by_key(|race| race.buffer.clone());
+    // The counter's store races with its load and with itself.
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|race| &*race.buffer)),
+        ["stats::launches", "stats::launches", "values"]
+    );
+    assert!(found.iter().all(|race| race.access.operation == "stats::scale<unsigned int>"), "{found:?}");
+    assert_eq!((found[2].cause, found[2].count), (Cause::MissingBlockBarrier, 8));
+    Ok(())
+}
+
+#[test]
+fn a_suppression_hides_its_own_races_and_no_others() -> Result<()> {
+    let report = Mock::new().find(1, |team| scale(team, false))?.unwrap().to_string();
+    let printed: Vec<_> = report.lines().filter_map(|line| line.strip_prefix("  to suppress: ")).collect();
+    let file = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("suppressions.toml");
+    std::fs::write(&file, format!("\u{feff}# Accepted.\r\n{}", printed.join("\r\n"))).unwrap();
+    for mock in [
+        Mock::new().suppress_from(&file),
+        Mock::new().suppress("statistics = { buffer = 'stats::launches' }"),
+        Mock::new().suppress("[statistics]\nkernel = 'scale'\ncause = 'missing-grid-sync'"),
+    ] {
+        mock.explore(seeds(), |team| scale(team, false))?;
+        let run = mock.record(|team| scale(team, true))?;
+        assert!(matches!(run.findings(), [Finding::Race(race)] if race.buffer == "values"), "{run:?}");
+        assert!(run.unused_suppressions().is_empty());
+    }
+    let rules = "here = { source = 'gallery/production.rs' }\nstale = { kernel = 'cale' }";
+    let run = Mock::new().suppress(rules).record(|team| scale(team, true))?;
+    assert!(run.findings().is_empty() && run.unused_suppressions() == ["stale"], "{run:?}");
+    Ok(())
+}
+
+#[test]
+fn a_wrong_suppression_fails_the_run_and_says_why() {
+    let wrong = |mock: Mock, words: &str| {
+        let error = mock.run(|_| Ok(())).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words), "{error}");
+    };
+    for (text, words) in [
+        ("a = { kernel = ", "line 1"),
+        ("a = {}", "`a` must be a table"),
+        ("kernel = 'scale'", "must be a table"),
+        ("a = { line = 3 }", "use source, kernel, buffer or cause"),
+        ("a = { source = 3 }", "needs a text"),
+        ("a = { source = ['x', 'y', 'z'] }", "one or two"),
+        ("a = { cause = 'bad luck' }", "missing-event-wait"),
+    ] {
+        wrong(Mock::new().suppress(text), words);
+    }
+    wrong(Mock::new().suppress("a = { buffer = 'x' }").suppress("a = { buffer = 'y' }"), "rename one");
+    wrong(Mock::new().suppress_from("absent.toml"), "absent.toml");
+}
+
+#[test]
+fn a_read_out_of_bounds_is_suppressed_only_by_name() -> Result<()> {
+    let program = |team: Team| {
+        let (kernels, stream) = (load(&team, PRODUCTION)?, team.device().stream()?);
+        let (values, out) = (stream.upload(&counting(20))?, stream.alloc::<u32>(32)?);
+        launch(&stream, &kernels, "load_then_mask", Launch::new(1, 32), &[&values, &20u32, &out])?;
+        assert_eq!(stream.download(&out)?[18..22], [18, 19, 0, 0]);
+        Ok(())
+    };
+    let report = Mock::new().suppress("all = { kernel = 'load_then_mask' }").find(1, program)?.unwrap();
+    let Finding::Memory(error) = &report.findings[0] else { panic!("{report}") };
+    assert_eq!(error.kind, MemoryErrorKind::OutOfBounds);
+    Mock::new().suppress(error.suppression.as_ref().unwrap()).explore(2, program)
+}
+
+#[test]
+fn a_kernel_that_traps_after_its_own_timeout_is_a_deadlock() {
+    let report = exhibit(Mock::new(), Expect::Deadlock(DeadlockCause::Waits), |team, bug| {
+        let (kernels, stream) = (load(team, PRODUCTION)?, team.device().stream()?);
+        let flag = stream.upload(&[u64::from(!bug)])?.labelled("flag");
+        launch(&stream, &kernels, "wait_or_trap", Launch::new(1, 1), &[&flag, &100_000_000u64])?;
+        stream.synchronize()
+    });
+    assert!(report.to_string().contains("a change of bytes 0..8 of `flag`"), "{report}");
+}
