@@ -129,7 +129,9 @@ fn a_wrong_call_exits_with_2_and_a_failed_run_with_1_and_neither_touches_a_file(
 fn ptx_names_what_cannot_run() {
     let folder = tempfile::tempdir().unwrap();
     let good = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry fine() {\nret;\n}\n";
-    let bad = format!("{good}.visible .entry tensor() {{\nwgmma.fence.sync.aligned;\nret;\n}}\n");
+    let bad = format!(
+        "{good}.visible .entry tensor() {{\nwgmma.fence.sync.aligned;\nmapa.u64 a, b, 1;\nret;\n}}\n"
+    );
     let saved = format!("\u{feff}{}\0", good.replace('\n', "\r\n"));
     for (name, text) in
         [("good.ptx", good), ("saved.ptx", &saved), ("bad.ptx", &bad), ("x.cubin", "\x7fELF\x02\x01\0\0x")]
@@ -140,7 +142,8 @@ fn ptx_names_what_cannot_run() {
     assert_eq!(run("good.ptx saved.ptx").status, 0);
     let ran = run("bad.ptx");
     assert!(
-        ran.status == 1 && ["fine: ok", "line 8", "wgmma"].iter().all(|words| ran.out.contains(words)),
+        ran.status == 1
+            && ["fine: ok", "line 8", "wgmma", "line 9", "mapa"].iter().all(|words| ran.out.contains(words)),
         "{}",
         ran.out
     );

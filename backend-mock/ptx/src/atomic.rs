@@ -23,9 +23,11 @@ pub(crate) enum Operator {
 }
 
 /// The 64 bits of an `mbarrier`, which PTX keeps opaque: the arrivals still missing, those that each phase
-/// expects, and the parity of the phase.
+/// expects, the bytes of copies still missing, and the parity of the phase.
 pub(crate) mod mbarrier {
     const COUNT: u64 = (1 << 20) - 1;
+    /// A copy may end before it is expected, so this count is signed.
+    const BYTES: u64 = (1 << 21) - 1;
 
     pub fn new(expected: u64) -> u64 {
         (expected & COUNT) << 20 | expected & COUNT
@@ -35,11 +37,16 @@ pub(crate) mod mbarrier {
         state >> 63
     }
 
-    pub fn arrive(state: u64, count: u64, drops: bool) -> u64 {
-        let expected = (state >> 20).wrapping_sub(if drops { count } else { 0 }) & COUNT;
-        match state.wrapping_sub(count) & COUNT {
-            0 => (phase(state) ^ 1) << 63 | new(expected),
-            missing => phase(state) << 63 | expected << 20 | missing,
+    /// What [`arrive`] takes: a number of arrivals, and of further bytes to wait for.
+    pub fn operand(arrivals: u64, bytes: u64) -> u64 {
+        bytes << 32 | arrivals & COUNT
+    }
+
+    pub fn arrive(state: u64, operand: u64, drops: bool) -> u64 {
+        let expected = (state >> 20).wrapping_sub(if drops { operand } else { 0 }) & COUNT;
+        match (state.wrapping_sub(operand) & COUNT, ((state >> 40) + (operand >> 32)) & BYTES) {
+            (0, 0) => (phase(state) ^ 1) << 63 | new(expected),
+            (missing, bytes) => phase(state) << 63 | bytes << 40 | expected << 20 | missing,
         }
     }
 }

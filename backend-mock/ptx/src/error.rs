@@ -5,6 +5,9 @@ use std::fmt;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Bounds the error of a file that is all nonsense.
+const MAX_LISTED: usize = 255;
+
 /// Shortens a piece of the input for a message.
 pub(crate) fn excerpt(text: &str) -> Cow<'_, str> {
     match text.char_indices().nth(200) {
@@ -37,11 +40,13 @@ pub struct Error {
     kind: ErrorKind,
     line: Option<u32>,
     message: String,
+    /// The other things in the kernel that are not supported, each at its first line.
+    others: Vec<Self>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, line: None, message: message.into() }
+        Self { kind, line: None, message: message.into(), others: Vec::new() }
     }
 
     pub(crate) fn malformed(message: impl Into<String>) -> Self {
@@ -59,6 +64,18 @@ impl Error {
     /// Gives the error a line, unless it has one.
     pub(crate) fn at(mut self, line: u32) -> Self {
         self.line.get_or_insert(line);
+        self
+    }
+
+    /// Adds a later refusal to the list of what is not supported, unless it is there or is of another kind.
+    pub(crate) fn and(mut self, mut later: Self) -> Self {
+        let rest = std::mem::take(&mut later.others);
+        for error in [later].into_iter().chain(rest) {
+            let is_new = || self.others.iter().chain([&self]).all(|known| known.message != error.message);
+            if error.kind == ErrorKind::Unsupported && self.others.len() < MAX_LISTED && is_new() {
+                self.others.push(error);
+            }
+        }
         self
     }
 
@@ -83,7 +100,8 @@ impl fmt::Display for Error {
         match self.line {
             Some(line) => write!(f, "PTX line {line}: {}", self.message),
             None => f.write_str(&self.message),
-        }
+        }?;
+        self.others.iter().try_for_each(|other| write!(f, "\n  {other}"))
     }
 }
 

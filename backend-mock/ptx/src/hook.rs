@@ -104,6 +104,29 @@ pub struct Access<'a> {
     pub scope: Scope,
     /// In shared memory, the lanes that leave the bytes as they find them, lane after lane. Otherwise empty.
     pub same_value: Lanes,
+    /// It is an `ld.global.nc`, whose data must not change while the kernel runs.
+    pub non_coherent: bool,
+}
+
+/// What a [`Hazard`] lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HazardKind {
+    /// The first side is an asynchronous copy that nobody has waited for.
+    MissingWait,
+    /// The second side is a bulk copy, which may not see the first without `fence.proxy.async`.
+    MissingProxyFence,
+}
+
+/// A conflict in shared memory between an asynchronous copy and another access.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Hazard {
+    /// What it lacks.
+    pub kind: HazardKind,
+    /// The offsets that the second side accesses.
+    pub bytes: std::ops::Range<u64>,
+    /// The earlier and the later side, each of one lane, and whether each writes the shared memory.
+    pub sides: [(Site, bool); 2],
 }
 
 /// The machine's refusal of an access. The block stops with a [`Fault`](crate::Fault).
@@ -147,6 +170,14 @@ pub trait Hook {
     /// Observes `bar.warp.sync` (`__syncwarp`) completing among `site.lanes`. Shuffles and votes order
     /// no memory and are not reported.
     fn warp_sync(&mut self, _site: Site) {}
+
+    /// Observes a hazard. The kernel goes on.
+    fn hazard(&mut self, _hazard: &Hazard) {}
+
+    /// Chooses a number under `count`, where the hardware promises no order.
+    fn choose(&mut self, _count: usize) -> usize {
+        0
+    }
 
     /// Takes the text of one thread's `printf`. A failed `assert` is a [`Fault`](crate::Fault).
     fn print(&mut self, _text: &str) {}

@@ -275,6 +275,7 @@ pub struct Memory {
     pub count: u8,
     pub ordering: Ordering,
     pub scope: Scope,
+    pub non_coherent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -310,6 +311,37 @@ pub enum Barrier {
     Any,
 }
 
+/// A copy's `inputs` are its destination, its source and its bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum AsyncCopy {
+    /// A `cp.async` of this size. What the source's bytes leave of it is filled with zeros.
+    Start(u8),
+    /// With its `mbarrier` in `inputs[3]`.
+    BulkLoad,
+    BulkStore,
+    Commit {
+        bulk: bool,
+    },
+    /// Leaves this many groups unfinished, or with `None` no copy at all.
+    Wait {
+        bulk: bool,
+        pending: Option<u32>,
+    },
+    /// The `mbarrier` at `inputs[0]` is about to be tested.
+    Poll,
+    ProxyFence,
+}
+
+/// An `mma.sync` of the shape `m16n8`, with `depth` as its K.
+#[derive(Clone, Copy, Debug)]
+pub struct Mma {
+    pub depth: u8,
+    pub a: Type,
+    pub b: Type,
+    pub sum: Type,
+    pub saturates: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
     Alu(Alu, Mode),
@@ -326,8 +358,8 @@ pub enum Op {
         width: Width,
     },
     Memory(Memory),
-    /// Copies this many bytes to shared `inputs[0]`: `inputs[2]` from global `inputs[1]`, then zeros.
-    CopyToShared(u8),
+    AsyncCopy(AsyncCopy),
+    Mma(Mma),
     Fence(Ordering, Scope),
     Collective(Collective),
     Barrier(Barrier),
@@ -389,6 +421,8 @@ pub struct Program {
     /// By number in the module. A function that only an indirect call could reach may have been refused.
     pub routines: rustc_hash::FxHashMap<usize, Result<Routine, Error>>,
     pub frame_size: usize,
+    /// If so, writes to shared memory are tracked from the start, for the proxy fences that they need.
+    pub stores_in_bulk: bool,
     pub register_count: u32,
     pub predicate_count: u32,
 }

@@ -30,7 +30,9 @@ mod syntax;
 pub use atomic::{Atomic, Reduction};
 pub use error::{Error, ErrorKind, Fault, FaultKind};
 pub use exec::{Block, Progress, WarpState, Watch};
-pub use hook::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Ordering, Scope, Site};
+pub use hook::{
+    Access, AccessKind, Denied, Hazard, HazardKind, Hook, LaneData, Lanes, Ordering, Scope, Site,
+};
 pub use kernel::{Kernel, Parameter};
 pub use launch::{Launch, LaunchConfig};
 pub use module::{Module, SourceLocation, Variable};

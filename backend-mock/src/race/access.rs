@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symgpu_ptx::{AccessKind as Instruction, Ordering, WARP_SIZE};
+use symgpu_ptx::{AccessKind as Instruction, Hazard, HazardKind, Ordering, WARP_SIZE};
 
 use super::clock::Clock;
 use super::event::{Actor, Effect, Mode, Operation, Stamp};
 use super::history::{Cell, History, LaneMemo, Outcome, Past};
 use super::memory::{Region, RegionId};
+use super::report::Cause;
 use super::signal::{BlockId, ByScope};
 use super::sync_log::{ReadsFrom, SyncLog, Update};
-use super::{AgentId, Checker};
+use super::{AgentId, Checker, SHARED_MEMORY};
 
 /// Where one lane's access lands.
 #[derive(Clone, Copy, Debug)]
@@ -246,6 +247,7 @@ impl Checker {
             scope: access.scope,
             element: access.element_size as u8,
             same_value: false,
+            non_coherent: access.non_coherent,
             // A wider store is data. Giving each a release would cost a clock for every word.
             idiom: self.accepts_idioms
                 && matches!(access.ordering, Ordering::Volatile | Ordering::Relaxed)
@@ -265,6 +267,21 @@ impl Checker {
         };
         let targets: SmallVec<[Target; WARP_SIZE]> = access.site.lanes.map(target).collect();
         self.global(id, access, &targets);
+    }
+
+    /// Records a conflict with an asynchronous copy, which the interpreter has found.
+    pub fn hazard(&mut self, id: BlockId, hazard: &Hazard) {
+        let Some(block) = self.blocks.get(id.place) else { return };
+        let [earlier, now] = hazard.sides.map(|(site, writes)| Past {
+            stamp: block.stamp(site, if writes { Mode::WRITE } else { Mode::READ }),
+            lane: site.lanes.0.trailing_zeros() as u8,
+            rewrite: false,
+            cause: Some(match hazard.kind {
+                HazardKind::MissingWait => Cause::MissingCopyWait,
+                HazardKind::MissingProxyFence => Cause::MissingProxyFence,
+            }),
+        });
+        self.races.add(Some(earlier), now, (SHARED_MEMORY.into(), hazard.bytes.clone()), &self.agents);
     }
 
     pub(super) fn warp_access(
@@ -351,7 +368,12 @@ impl Checker {
         for Finding { region, bytes, earlier, lane, rewrite } in findings.0 {
             let memory = self.regions.get(region.0).map(|region| region.locate(bytes)).unwrap_or_default();
             let found = if earlier.is_some() { &mut self.races } else { &mut self.unwritten };
-            found.add(earlier, Past { stamp: stamp.clone(), lane, rewrite }, memory, &self.agents);
+            found.add(
+                earlier,
+                Past { stamp: stamp.clone(), lane, rewrite, cause: None },
+                memory,
+                &self.agents,
+            );
         }
     }
 

@@ -63,7 +63,7 @@ impl Link {
 /// The cause of a race between `first` and `second`, from what the agents have done so far.
 pub(super) fn diagnose(first: &Past, second: &Past, agents: &[AgentState]) -> Diagnosis {
     let (a, b) = (&first.stamp, &second.stamp);
-    if let Some(cause) = misused_atomic(a, b) {
+    if let Some(cause) = first.cause.or_else(|| misused_atomic(a, b)) {
         return Diagnosis { cause, signal: None, fit: Fit::Instruction };
     }
     let direct = without_signal(a, b);

@@ -98,6 +98,8 @@ pub(crate) struct Mode {
     pub(super) same_value: bool,
     /// It is volatile or relaxed, and is taken for a flag or a poll of a sentinel, which orders memory.
     pub(super) idiom: bool,
+    /// As [`symgpu_ptx::Access::non_coherent`].
+    pub(super) non_coherent: bool,
 }
 
 impl Mode {
@@ -109,6 +111,7 @@ impl Mode {
         element: 1,
         same_value: false,
         idiom: false,
+        non_coherent: false,
     };
     /// A plain write, of any length.
     pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };

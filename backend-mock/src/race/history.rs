@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use symgpu_ptx::Scope;
 
 use super::event::{Actor, Effect, Stamp};
+use super::report::Cause;
 
 /// Unordered accesses of one sort that are kept for each kernel. Dropping more can hide a race in
 /// one schedule, and never invents one.
@@ -64,6 +65,8 @@ pub(super) struct Past {
     pub stamp: Stamp,
     pub lane: u8,
     pub rewrite: bool,
+    /// Why it conflicts with the later access, if that is certain.
+    pub cause: Option<Cause>,
 }
 
 /// What one access met in one cell.
@@ -113,7 +116,7 @@ pub(super) struct History {
     recent_stamps: Vec<u32>,
     recent_lists: Vec<u32>,
     /// Those of the latest access.
-    conflicts: List,
+    conflicts: Vec<(Entry, Option<Cause>)>,
     collect_at: usize,
     overflowed: bool,
 }
@@ -125,7 +128,7 @@ impl History {
             entries: vec![Entry { last: true, ..Entry::default() }; RESERVED],
             recent_stamps: vec![u32::MAX; RECENT],
             recent_lists: vec![0; RECENT],
-            conflicts: List::new(),
+            conflicts: Vec::new(),
             collect_at: SMALL_GARBAGE,
             overflowed: false,
         }
@@ -210,7 +213,8 @@ impl History {
     /// The accesses with which the latest one races, if it gave `outcome`. The newest comes first.
     pub fn conflicts(&self, outcome: &Outcome) -> impl Iterator<Item = Past> {
         let entries = if outcome.races { &self.conflicts[..] } else { &[] };
-        entries.iter().rev().map(|entry| Past {
+        entries.iter().rev().map(|&(ref entry, cause)| Past {
+            cause,
             stamp: self.stamp(*entry).clone(),
             lane: entry.lane,
             rewrite: entry.had_data,
@@ -222,7 +226,7 @@ impl History {
     pub fn access(&mut self, cell: Cell, actor: &Actor<'_>, stamp: u32, same_value: bool) -> Outcome {
         let now = actor.stamp;
         let effect = now.mode.effect;
-        let (old, mut conflicts) = (self.load(cell), List::new());
+        let (old, mut conflicts) = (self.load(cell), Vec::new());
         let mut outcome = Outcome { cell, races: false, unwritten: false, rewrite: false, was_strong: false };
         let mut written = cell == Cell::WRITTEN;
         let mut kept = List::new();
@@ -240,7 +244,9 @@ impl History {
                 && (actor.follows(past, entry.lane) || self.was_observed(entry, &old[index + 1..], actor));
             let agrees = same_value && past.mode.effect == Effect::Write && past.same_run(now);
             if contested && !ordered && !agrees {
-                conflicts.push(entry);
+                conflicts.push((entry, None));
+            } else if now.mode.non_coherent && wrote && !past.is_in(&now.run.start, entry.lane) {
+                conflicts.push((entry, Some(Cause::NonCoherentLoad)));
             }
             // An atomic update observes the write before it, and so stands for it from now on.
             let absorbed = effect == Effect::Update && wrote && !contested;

@@ -48,6 +48,8 @@ pub use self::report::{Access, AccessKind, AgentKind, Cause, KernelThread, Race}
 pub(crate) use self::signal::BlockId;
 use self::sync_log::SyncLog;
 
+const SHARED_MEMORY: &str = "shared memory";
+
 /// Names an [`Agent`] until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct AgentId(usize);
@@ -224,8 +226,7 @@ impl Checker {
     ) -> Option<BlockId> {
         let state = &self.agents[stream.0];
         let (run, start) = (state.kernel.as_ref()?.0.clone(), state.clock.clone());
-        let shared =
-            (shared_bytes != 0).then(|| self.add_region(shared_bytes, "shared memory".into(), false));
+        let shared = (shared_bytes != 0).then(|| self.add_region(shared_bytes, SHARED_MEMORY.into(), false));
         self.serial += 1;
         let place = self.blocks.insert(Block::new(run, start, index as u32, threads, shared));
         Some(BlockId { place, serial: self.serial })

@@ -81,6 +81,12 @@ pub enum Cause {
     Unwritten,
     /// A signal passes between the two sides, but no single added ordering would remove the race.
     Unknown,
+    /// Shared memory is used while an asynchronous copy may still be writing or reading it.
+    MissingCopyWait,
+    /// A bulk copy reads shared memory that ordinary stores wrote, with no proxy fence between them.
+    MissingProxyFence,
+    /// A non-coherent load reads data that was written while its kernel ran.
+    NonCoherentLoad,
 }
 
 impl Cause {
@@ -102,6 +108,9 @@ impl Cause {
         Self::MissingGridSync,
         Self::Unwritten,
         Self::Unknown,
+        Self::MissingCopyWait,
+        Self::MissingProxyFence,
+        Self::NonCoherentLoad,
     ];
 
     /// Its name in a suppression, such as `missing-event-wait`.
@@ -180,6 +189,18 @@ impl Cause {
             Self::Unwritten => (
                 "read of memory that nothing wrote",
                 "write or zero the memory first; if the value is never used, suppress this read",
+            ),
+            Self::MissingCopyWait => (
+                "missing wait for an asynchronous copy",
+                "commit the copy and wait for its group, or wait at its mbarrier; if another thread waits, put \
+                 __syncthreads after that",
+            ),
+            Self::MissingProxyFence => {
+                ("missing proxy fence", "put fence.proxy.async between the stores and the bulk copy")
+            }
+            Self::NonCoherentLoad => (
+                "non-coherent load of data that changes",
+                "ld.global.nc may return a stale value even after an acquire: drop __ldg, or const __restrict__",
             ),
             Self::Unknown => (
                 "cause unknown",

@@ -3,7 +3,7 @@
 use std::sync::atomic;
 
 use smallvec::SmallVec;
-use symgpu_ptx::{Access, AccessKind, Denied, Hook, LaneData, Lanes, Module, Ordering, Scope, Site};
+use symgpu_ptx::{Access, AccessKind, Denied, Hazard, Hook, LaneData, Lanes, Module, Ordering, Scope, Site};
 
 use super::Context;
 use crate::findings::MemoryErrorKind;
@@ -316,6 +316,16 @@ impl Hook for WarpHook<'_, '_> {
         if let Some((checker, block)) = self.checker() {
             checker.warp_sync(block, site);
         }
+    }
+
+    fn hazard(&mut self, hazard: &Hazard) {
+        if let Some((checker, block)) = self.checker() {
+            checker.hazard(block, hazard);
+        }
+    }
+
+    fn choose(&mut self, count: usize) -> usize {
+        self.context.world.rng.usize(..count)
     }
 
     fn print(&mut self, text: &str) {

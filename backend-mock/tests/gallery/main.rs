@@ -4,6 +4,7 @@
 //! use `exhibit_in_some_schedules`.
 //! Run with `--nocapture` to read the reports.
 
+mod asynchronous;
 mod collectives;
 mod engines;
 mod library;

@@ -48,6 +48,8 @@ pub struct Builder<'l, 'a> {
     frame: Layout,
     frame_size: u64,
     line: u32,
+    /// The unsupported instructions so far. Decoding goes on, so that the error can list all.
+    refusal: Option<Error>,
 }
 
 type Lowering<'l, 'a> = fn(&mut Builder<'l, 'a>, &mut Opcode<'a>, &[Operand<'a>]) -> Result<()>;
@@ -68,12 +70,14 @@ impl<'l, 'a> Builder<'l, 'a> {
             frame: Layout::default(),
             frame_size: 0,
             line,
+            refusal: None,
         }
     }
 
     pub fn decode(mut self, signature: &Signature<'a>, lexer: &mut Lexer<'a>) -> Result<Body> {
         let (parameters, results) = self.prologue(signature).map_err(|error| error.at(self.line))?;
-        self.statements(lexer).map_err(|error| error.at(self.line))?;
+        let ending = self.statements(lexer).map_err(|error| error.at(self.line));
+        self.refusal.take().into_iter().chain(ending.err()).reduce(Error::and).map_or(Ok(()), Err)?;
         self.guard = Slot::TRUE;
         self.leave();
         for jump in &self.jumps {
@@ -230,7 +234,12 @@ impl<'l, 'a> Builder<'l, 'a> {
         operands: &mut Vec<Operand<'a>>,
     ) -> Result<()> {
         let mut opcode = Opcode::parse(name, lexer)?;
-        let lower = Self::lowering(&mut opcode).ok_or_else(|| opcode.unsupported())?;
+        let Some(lower) = Self::lowering(&mut opcode) else {
+            self.refuse(opcode.unsupported());
+            // Its operands may have a form that only it has.
+            while !matches!(lexer.advance()?, Token::Mark(b';') | Token::End) {}
+            return Ok(());
+        };
         operands.clear();
         while !lexer.eat(b';')? {
             if !operands.is_empty() && !lexer.eat(b',')? || operands.len() > 8 {
@@ -238,13 +247,14 @@ impl<'l, 'a> Builder<'l, 'a> {
             }
             operands.push(Operand::parse(lexer)?);
         }
-        if let Err(error) = lower(self, &mut opcode, operands) {
-            return Err(match error.kind() {
+        if let Err(error) = lower(self, &mut opcode, operands).and_then(|()| opcode.finish()) {
+            match error.kind() {
+                ErrorKind::Unsupported => self.refuse(error),
                 ErrorKind::Malformed => {
-                    Error::malformed(format!("in `{}`: {}", opcode.spelling(), error.message()))
+                    return Err(Error::malformed(format!("in `{}`: {}", opcode.spelling(), error.message())));
                 }
-                _ => error,
-            });
+                _ => return Err(error),
+            }
         }
         if self.linker.program.code.len() + self.code.len() > limits::INSTRUCTIONS {
             return Err(Error::limit("instructions in a kernel", limits::INSTRUCTIONS));
@@ -252,7 +262,11 @@ impl<'l, 'a> Builder<'l, 'a> {
         if self.linker.constants.len() > limits::CONSTANTS {
             return Err(Error::limit("constants in a kernel", limits::CONSTANTS));
         }
-        opcode.finish()
+        Ok(())
+    }
+
+    fn refuse(&mut self, error: Error) {
+        self.refusal = self.refusal.take().into_iter().chain([error.at(self.line)]).reduce(Error::and);
     }
 
     fn lowering(opcode: &mut Opcode<'a>) -> Option<Lowering<'l, 'a>> {
@@ -286,11 +300,14 @@ impl<'l, 'a> Builder<'l, 'a> {
             b"isspacep" => Self::is_space,
             b"atom" | b"red" => Self::atomic,
             b"multimem" => Self::multimem,
-            b"cp" if opcode.take("async") && !opcode.take("bulk") => Self::copy_async,
+            b"cp" if opcode.take("async") && !opcode.take("tensor") => Self::copy_async,
+            b"mma" => Self::multiply_matrices,
             b"mbarrier" => Self::memory_barrier,
             b"ldmatrix" | b"stmatrix" => Self::move_matrices,
             b"fence" | b"membar" => Self::fence,
-            b"prefetch" | b"prefetchu" | b"createpolicy" | b"griddepcontrol" | b"pmevent" => Self::hint,
+            b"prefetch" | b"prefetchu" | b"createpolicy" | b"griddepcontrol" | b"pmevent" | b"setmaxnreg" => {
+                Self::hint
+            }
             b"bar" | b"barrier" => Self::barrier,
             b"shfl" => Self::shuffle,
             b"vote" => Self::vote,

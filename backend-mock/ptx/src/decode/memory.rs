@@ -2,10 +2,10 @@
 
 use crate::atomic::{Operation, Operator};
 use crate::decode::function::Builder;
-use crate::decode::operand::{elements, exactly, integer_constant, wrong_count};
+use crate::decode::operand::{elements, exactly, wrong_count};
 use crate::decode::scope::Local;
 use crate::error::{Error, Result, excerpt};
-use crate::ir::{Memory, Op, Slot, Space, Span, Transfer, Width};
+use crate::ir::{AsyncCopy, Memory, Op, Slot, Space, Span, Transfer, Width};
 use crate::syntax::instruction::{Opcode, Operand};
 use crate::syntax::types::Type;
 use crate::{Ordering, Reduction, Scope};
@@ -42,10 +42,13 @@ fn scope(name: &str) -> Option<Scope> {
 }
 
 /// Takes the modifiers that only steer caches, and drops the cache-policy operand.
-fn without_cache_hints<'o, 'a>(opcode: &mut Opcode<'a>, operands: &'o [Operand<'a>]) -> &'o [Operand<'a>] {
+pub fn without_cache_hints<'o, 'a>(
+    opcode: &mut Opcode<'a>,
+    operands: &'o [Operand<'a>],
+) -> &'o [Operand<'a>] {
     let has_policy = opcode.take("L2::cache_hint");
     let is_hint = |name: &str| {
-        matches!(name, "nc" | "ca" | "cg" | "cs" | "lu" | "cv" | "wb" | "wt" | "mmio" | "L1::no_allocate")
+        matches!(name, "ca" | "cg" | "cs" | "lu" | "cv" | "wb" | "wt" | "mmio" | "L1::no_allocate")
             || matches!(name, "L2::64B" | "L2::128B" | "L2::256B")
             || name.starts_with("L1::evict_")
             || name.starts_with("L2::evict_")
@@ -79,7 +82,19 @@ fn access(
         return Err(opcode.unsupported());
     }
     let (space, element_size) = (space.unwrap_or(Space::Generic), ty.bytes());
-    Ok((ty, Memory { transfer: Transfer::Store, space, offset: 0, element_size, count, ordering, scope }))
+    Ok((
+        ty,
+        Memory {
+            transfer: Transfer::Store,
+            space,
+            offset: 0,
+            element_size,
+            count,
+            ordering,
+            scope,
+            non_coherent: false,
+        },
+    ))
 }
 
 const WEAK: (Ordering, Scope) = (Ordering::Weak, Scope::Cta);
@@ -95,7 +110,16 @@ fn operation(opcode: &mut Opcode<'_>, ty: Type) -> Result<Operation> {
 
 fn frame_access(transfer: Transfer, span: &Span) -> Op {
     let (offset, element_size, (ordering, scope)) = (span.start as u64, span.len() as u8, WEAK);
-    Op::Memory(Memory { transfer, space: Space::Local, offset, element_size, count: 1, ordering, scope })
+    Op::Memory(Memory {
+        transfer,
+        space: Space::Local,
+        offset,
+        element_size,
+        count: 1,
+        ordering,
+        scope,
+        non_coherent: false,
+    })
 }
 
 impl<'a> Builder<'_, 'a> {
@@ -185,7 +209,7 @@ impl<'a> Builder<'_, 'a> {
             return Err(opcode.unsupported());
         }
         self.emit_load(
-            Memory { transfer: Transfer::Load(width), ..memory },
+            Memory { transfer: Transfer::Load(width), non_coherent: opcode.take("nc"), ..memory },
             ty,
             without_cache_hints(opcode, operands),
         )
@@ -284,47 +308,17 @@ impl<'a> Builder<'_, 'a> {
         }
     }
 
-    /// A copy completes at once, so its groups and waits have nothing to do.
-    pub fn copy_async(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
-        if opcode.take_any(&["commit_group", "wait_group", "wait_all"]).is_some() {
-            return Ok(());
-        }
-        if opcode.take("mbarrier") {
-            opcode.take_any(&["arrive"]).ok_or_else(|| opcode.unsupported())?;
-            return self.arrive_after_copies(opcode, operands);
-        }
-        if opcode.take_any(&["shared", "shared::cta"]).is_none() || !opcode.take("global") {
-            return Err(opcode.unsupported());
-        }
-        let (to, from, size, filled) = match without_cache_hints(opcode, operands) {
-            [to, from, size] => (to, from, size, size),
-            [to, from, size, filled] => (to, from, size, filled),
-            operands => return Err(wrong_count(3, operands.len())),
-        };
-        let size @ (4 | 8 | 16) = integer_constant(size)? else {
-            return Err(Error::malformed("a copy has 4, 8 or 16 bytes"));
-        };
-        let filled = match self.predicate(filled) {
-            Ok(ignore) if !matches!(filled, Operand::Literal(_)) => {
-                let all = self.linker.constant(size);
-                self.temporary(Op::Select, &[Slot::ZERO, all, ignore])
-            }
-            _ => self.input(filled, Type::U32)?,
-        };
-        let (to, from) = (self.address(to, Space::Shared)?, self.address(from, Space::Global)?);
-        let inputs = [self.displace(to.base, to.offset), self.displace(from.base, from.offset), filled];
-        self.emit(Op::CopyToShared(size as u8), &[], &inputs);
-        Ok(())
-    }
-
     pub fn fence(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
         let [] = exactly(operands)?;
-        // All proxies see one memory here.
         if opcode.take("proxy") {
-            opcode.take_any(&["alias", "async"]).ok_or_else(|| opcode.unsupported())?;
-            opcode.take_with(state_space);
+            let proxy = opcode.take_any(&["alias", "async"]).ok_or_else(|| opcode.unsupported())?;
+            if proxy == "async" && opcode.take_with(state_space) != Some(Space::Global) {
+                self.emit_async(AsyncCopy::ProxyFence, &[]);
+            }
             return Ok(());
         }
+        // `fence.mbarrier_init` is a release that is limited to barriers.
+        opcode.take("mbarrier_init");
         let ordering = match opcode.take_with(ordering) {
             None if opcode.name == "membar" || opcode.take("sc") => Ordering::SeqCst,
             None => Ordering::AcqRel,

@@ -1,6 +1,7 @@
 //! Turns a kernel's text, and that of the functions it calls, into a [`Program`].
 
 mod allocate;
+mod async_copy;
 mod collective;
 mod compare;
 mod control;
@@ -12,6 +13,7 @@ mod memory;
 mod operand;
 mod scope;
 mod shared;
+mod tensor;
 mod video;
 
 use rustc_hash::FxHashMap;
@@ -60,8 +62,10 @@ pub fn kernel(text: &str, index: &Index, id: usize) -> Result<Kernel> {
         calls_indirectly: false,
         statements: 0,
     };
-    let (signature, entry) = linker.function(id)?;
-    linker.callees()?;
+    let (signature, entry) = match (linker.function(id), linker.callees()) {
+        (Err(first), Err(more)) => return Err(first.and(more)),
+        (kernel, callees) => callees.and(kernel)?,
+    };
 
     let Linker { mut program, mut shared, dynamic_shared_align, .. } = linker;
     let dynamic_shared = shared.place(0, dynamic_shared_align);
@@ -83,12 +87,15 @@ pub fn kernel(text: &str, index: &Index, id: usize) -> Result<Kernel> {
 
 impl<'a> Linker<'a> {
     fn callees(&mut self) -> Result<()> {
+        let mut refusals = Vec::new();
         while let Some(id) = self.called.pop() {
             if !self.program.routines.contains_key(&id) {
-                let routine = self.function(id)?.1;
-                self.program.routines.insert(id, Ok(routine));
+                let routine = self.function(id).map(|(_, routine)| routine);
+                refusals.extend(routine.as_ref().err().cloned());
+                self.program.routines.insert(id, routine);
             }
         }
+        refusals.into_iter().reduce(Error::and).map_or(Ok(()), Err)?;
         // A pointer can lead to any function. One that cannot run matters only if it is really called.
         if self.calls_indirectly {
             for (id, function) in self.index.functions.iter().enumerate() {

@@ -7,7 +7,8 @@ use crate::decode::memory::state_space;
 use crate::decode::operand::{elements, exactly, wrong_count};
 use crate::error::Result;
 use crate::ir::{
-    Collective, Memory, Mode, Op, Shuffle, Slot, Space, Special, Transfer, Width, by_lane, test_fn, window,
+    AsyncCopy, Collective, Memory, Mode, Op, Shuffle, Slot, Space, Special, Transfer, Width, by_lane,
+    test_fn, window,
 };
 use crate::syntax::instruction::{Opcode, Operand};
 use crate::syntax::types::Type;
@@ -17,7 +18,16 @@ const LOAD: Transfer = Transfer::Load(Width { mask: u64::MAX, sign: 0 });
 
 fn access(transfer: Transfer, element_size: u8, ordering: Ordering) -> Op {
     let (space, scope) = (Space::Shared, Scope::Cta);
-    Op::Memory(Memory { transfer, space, offset: 0, element_size, count: 1, ordering, scope })
+    Op::Memory(Memory {
+        transfer,
+        space,
+        offset: 0,
+        element_size,
+        count: 1,
+        ordering,
+        scope,
+        non_coherent: false,
+    })
 }
 
 impl<'a> Builder<'_, 'a> {
@@ -33,9 +43,9 @@ impl<'a> Builder<'_, 'a> {
         Ok(self.compute(by_lane(|a, _, _, _| a.wrapping_sub(window::SHARED).min(0xffff_fff0)), &[slot]))
     }
 
-    /// `mbarrier` without transaction counts, which only bulk copies need.
     pub fn memory_barrier(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
-        let kinds = ["init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait"];
+        let kinds =
+            ["init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "expect_tx", "complete_tx"];
         let kind = opcode.take_any(&kinds).ok_or_else(|| opcode.unsupported())?;
         opcode.take_any(&["cta", "cluster"]);
         let relaxed = opcode.take("relaxed");
@@ -56,10 +66,24 @@ impl<'a> Builder<'_, 'a> {
             ("arrive" | "arrive_drop", [state, address, count @ ..]) if count.len() < 2 => {
                 let ordering = ordered("release", Ordering::Release);
                 opcode.take("noComplete");
+                let combine = match opcode.take("expect_tx") {
+                    true => by_lane(|bytes, _, _, _| mbarrier::operand(1, bytes)),
+                    false => by_lane(|arrivals, _, _, _| mbarrier::operand(arrivals, 0)),
+                };
                 let count = count.first().map(|count| self.input(count, Type::U32)).transpose()?;
+                let count = count.map(|count| self.compute(combine, &[count]));
                 let (state, address) =
                     (self.output(state, Type::U64)?, self.shared_address(opcode, address)?);
                 self.emit_arrival(kind == "arrive_drop", ordering, state, address, count);
+            }
+            ("expect_tx" | "complete_tx", [address, bytes]) => {
+                let combine = match kind {
+                    "expect_tx" => by_lane(|bytes, _, _, _| mbarrier::operand(0, bytes)),
+                    _ => by_lane(|bytes, _, _, _| mbarrier::operand(0, bytes.wrapping_neg())),
+                };
+                let (address, bytes) = (self.shared_address(opcode, address)?, self.input(bytes, Type::U32)?);
+                let operand = self.compute(combine, &[bytes]);
+                self.emit_arrival(false, Ordering::Relaxed, Slot::DISCARD, address, Some(operand));
             }
             ("test_wait" | "try_wait", [done, address, awaited, ..]) => {
                 let ordering = ordered("acquire", Ordering::Acquire);
@@ -73,6 +97,7 @@ impl<'a> Builder<'_, 'a> {
                 };
                 let (address, awaited) = (self.shared_address(opcode, address)?, self.input(awaited, ty)?);
                 let (state, done) = (self.scopes.fresh(Type::U64).slot, self.output(done, Type::PREDICATE)?);
+                self.emit_async(AsyncCopy::Poll, &[address]);
                 self.emit(access(LOAD, 8, ordering), &[state], &[address]);
                 self.emit(Op::Test(test, Mode::of(ty), false), &[done], &[state, awaited]);
             }
@@ -94,7 +119,12 @@ impl<'a> Builder<'_, 'a> {
         self.emit(access(Transfer::Atomic(operation), 8, ordering), &[state], &[address, count]);
     }
 
-    /// `cp.async.mbarrier.arrive`. The copies are done, so only the form that was counted in advance arrives.
+    /// Releases all that the thread has done to those who wait at the barrier, without counting as an arrival.
+    pub fn release_at_barrier(&mut self, address: Slot) {
+        self.emit_arrival(false, Ordering::Release, Slot::DISCARD, address, Some(Slot::ZERO));
+    }
+
+    /// `cp.async.mbarrier.arrive`. The copies have just been ended, so only the form that was counted in advance arrives.
     pub fn arrive_after_copies(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
         let [address] = exactly(operands)?;
         let address = self.shared_address(opcode, address)?;

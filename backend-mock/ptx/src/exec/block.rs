@@ -1,5 +1,6 @@
 //! One block of a launch, run a warp at a time.
 
+use crate::exec::async_copy::Copies;
 use crate::exec::barrier::Arrivals;
 use crate::exec::call::Stack;
 use crate::exec::registers::Registers;
@@ -68,6 +69,8 @@ pub struct Common {
     pub shared: Box<[u8]>,
     /// Up to the highest number that has been used.
     pub barriers: Vec<Arrivals>,
+    /// Absent until it is needed, so that other kernels pay nothing.
+    pub copies: Option<Box<Copies>>,
 }
 
 /// The registers, shared memory and local memory of one block. `Send`.
@@ -89,6 +92,11 @@ impl Block {
             index: coordinates(number, launch.config.grid),
             shared: vec![UNWRITTEN; launch.shared_bytes()].into(),
             barriers: Vec::new(),
+            copies: launch
+                .kernel
+                .program
+                .stores_in_bulk
+                .then(|| Box::new(Copies::new(threads, launch.shared_bytes()))),
         };
         Self { launch, common, warps: warps.collect(), fault: None }
     }

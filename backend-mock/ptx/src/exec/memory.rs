@@ -57,7 +57,7 @@ fn denied(denied: Denied) -> Step {
     stop(FaultKind::Denied, denied.lane % WARP_SIZE, denied.message)
 }
 
-fn plain(transfer: Transfer, space: Space, size: u8) -> Memory {
+pub fn plain(transfer: Transfer, space: Space, size: u8) -> Memory {
     Memory {
         transfer,
         space,
@@ -66,6 +66,7 @@ fn plain(transfer: Transfer, space: Space, size: u8) -> Memory {
         count: 1,
         ordering: Ordering::Weak,
         scope: Scope::Cta,
+        non_coherent: false,
     }
 }
 
@@ -107,7 +108,7 @@ impl Turn<'_> {
     }
 
     /// Moves `self.data` to or from `self.addresses`.
-    fn transfer(&mut self, instruction: &Instruction, memory: &Memory, lanes: u32) -> Step<bool> {
+    pub(super) fn transfer(&mut self, instruction: &Instruction, memory: &Memory, lanes: u32) -> Step<bool> {
         let size = (memory.element_size * memory.count) as u64;
         let mut all_bits = 0;
         each_lane!(lane in lanes => { all_bits |= self.addresses[lane] });
@@ -171,6 +172,11 @@ impl Turn<'_> {
         let global = matches!(space, Space::Global);
         if !global {
             self.confine(memory, space, lanes)?;
+            if self.common.copies.is_some() && space == Space::Shared {
+                let (size, reads) =
+                    (memory.element_size * memory.count, matches!(memory.transfer, Transfer::Load(_)));
+                self.check_against_copies(instruction.line, lanes, size.into(), !reads);
+            }
         }
         let registers = &self.warp.registers;
         let atomic = |operation: Operation| Atomic {
@@ -197,6 +203,7 @@ impl Turn<'_> {
             ordering: memory.ordering,
             scope: memory.scope,
             same_value: Lanes(0),
+            non_coherent: memory.non_coherent,
         };
 
         let (addresses, data) = (&self.addresses, &mut self.data);
@@ -279,33 +286,5 @@ impl Turn<'_> {
             1 << lane,
         )?;
         Ok(self.data[lane] as u64)
-    }
-
-    pub(super) fn copy_to_shared(&mut self, instruction: &Instruction, size: u8, lanes: u32) -> Step {
-        let [to, from, filled] =
-            [0, 1, 2].map(|input| *self.warp.registers.row(self.constants, instruction.inputs[input]));
-        let (mut values, mut whole) = ([0; WARP_SIZE], 0);
-        each_lane!(lane in lanes => {
-            let filled = filled[lane] as u32;
-            if filled >= size.into() {
-                whole |= 1 << lane;
-                continue;
-            }
-            for byte in 0..u64::from(filled) {
-                let value = self.load_generic(instruction, lane, from[lane].wrapping_add(byte), 1)?;
-                values[lane] |= u128::from(value) << (8 * byte);
-            }
-        });
-        (self.addresses, self.data) = (from, values);
-        if whole != 0 {
-            self.transfer(
-                instruction,
-                &plain(Transfer::Load(Width::of(Type::U64)), Space::Global, size),
-                whole,
-            )?;
-            each_lane!(lane in whole => { values[lane] = self.data[lane] });
-        }
-        (self.addresses, self.data) = (to, values);
-        self.transfer(instruction, &plain(Transfer::Store, Space::Shared, size), lanes).map(drop)
     }
 }

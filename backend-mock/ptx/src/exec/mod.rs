@@ -1,5 +1,6 @@
 //! Runs decoded kernels.
 
+mod async_copy;
 mod barrier;
 mod block;
 mod call;
@@ -8,6 +9,7 @@ mod memory;
 mod printf;
 mod registers;
 mod spin;
+mod tensor;
 mod turn;
 mod warp;
 

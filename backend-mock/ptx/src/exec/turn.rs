@@ -95,7 +95,8 @@ impl Turn<'_> {
                         return Ok(self.suspend(group, lanes, Wait::Parked));
                     }
                 }
-                &Op::CopyToShared(size) => self.copy_to_shared(instruction, size, lanes)?,
+                &Op::AsyncCopy(op) => self.async_copy(instruction, op, lanes)?,
+                &Op::Mma(mma) => self.multiply_matrices(instruction, mma, lanes),
                 &Op::Fence(ordering, scope) => {
                     self.hook.fence(self.site(instruction, lanes), ordering, scope)
                 }
@@ -133,6 +134,7 @@ impl Turn<'_> {
             Op::Return => self.return_from_call(group)?,
             Op::Barrier(barrier) => return self.arrive(instruction, barrier, group).map(|()| true),
             Op::Exit => {
+                [false, true].into_iter().try_for_each(|bulk| self.finish_copies(group.lanes, bulk, None))?;
                 self.warp.live &= !group.lanes;
                 self.progress.advanced = true;
                 if self.warp.has(Wait::Lanes) {

@@ -13,9 +13,9 @@ fn refusal(text: &str) -> Error {
 fn a_bad_statement_is_named_with_its_line() {
     for (statement, kind, mention) in [
         (
-            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%r0}, {%r1};",
+            "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%r0}, {%r1};",
             Unsupported,
-            "mma.sync.aligned.m16n8k16",
+            "mma.sync.aligned.m8n8k4",
         ),
         ("tex.2d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4, %r5}];", Unsupported, "tex.2d"),
         ("cp.async.bulk.tensor.1d.shared::cluster.global [%r0], [%d0, {%r1}];", Unsupported, "cp.async.bulk"),
