@@ -128,6 +128,8 @@ symgpu_driver::function_table! {
         fn cuCtxGetCurrent(context: *mut CUcontext);
         fn cuCtxSetCurrent(context: CUcontext);
         fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
+        fn cuCtxGetLimit(value: *mut usize, limit: u32);
+        fn cuCtxSetLimit(limit: u32, value: usize);
         fn cuCtxEnablePeerAccess(peer: CUcontext, flags: u32);
         fn cuCtxDisablePeerAccess(peer: CUcontext);
         fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);

@@ -5,10 +5,12 @@ use std::ptr;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use cudarc::driver::sys::CUfunction_attribute::{
-    self, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-    CU_FUNC_ATTRIBUTE_PTX_VERSION, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+    self, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
 };
 use cudarc::driver::sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+use cudarc::driver::sys::CUlimit::CU_LIMIT_STACK_SIZE;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use symgpu_driver::{
     ScopeGuard, argument_pointers, c_string, no_such_kernel, terminated_image, text_of, undo, written,
@@ -37,6 +39,18 @@ impl Cuda {
                 self.api.cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module)?;
             }
             functions.into_iter().try_for_each(|function| self.api.cuFuncLoad(function))
+        }
+    }
+
+    /// A launch that needs a larger stack would grow it, after waiting for all running kernels.
+    fn reserve_stack(&self, bytes: usize) -> Result<()> {
+        let limit = CU_LIMIT_STACK_SIZE as u32;
+        // SAFETY: the caller has made the device current, and the calls touch no memory of ours but the result.
+        unsafe {
+            match written(|size| self.api.cuCtxGetLimit(size, limit))? {
+                size if size < bytes => self.api.cuCtxSetLimit(limit, bytes),
+                _ => Ok(()),
+            }
         }
     }
 
@@ -121,6 +135,7 @@ unsafe impl Modules for Cuda {
             let fixed = get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
             let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as u32;
             self.api.cuFuncSetAttribute(function, dynamic, most_shared as i32 - fixed)?;
+            self.reserve_stack(get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize)?;
             info.static_shared_memory = fixed as usize;
             info.max_threads_per_block = Some(get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32);
             // Code for an older target cannot wait for the kernel ahead of it.

@@ -116,6 +116,12 @@ crate::exports! {
         greatest.offer(-5);
         Ok(())
     }
+    // The mock's threads have all the stack that a GPU allows.
+    fn cuCtxGetLimit(out: Out<usize>, limit: u32) {
+        require(limit == 0, NOT_SUPPORTED, "only the stack size is modelled")?;
+        call.current().and(out.set(512 << 10))
+    }
+    fn cuCtxSetLimit(limit: u32, value: usize) { Err(misuse(INVALID_VALUE, "the stack is at its largest")) }
     fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) { call.enable_peer(device_of(peer) as i32, flags) }
     fn cuCtxDisablePeerAccess(peer: Handle) { call.disable_peer(device_of(peer) as i32) }
     fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) { call.exchange_mode(mode) }

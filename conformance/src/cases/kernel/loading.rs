@@ -12,6 +12,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(7, a_compile_error_holds_the_log),
         on_device!(8, queued_work_keeps_its_module),
         on_device!(9, a_first_launch_releases_a_waiting_kernel),
+        on_device!(9, a_first_launch_with_a_large_stack_releases_a_waiting_kernel),
     ]
 }
 
@@ -103,8 +104,15 @@ fn queued_work_keeps_its_module(cx: &Context) -> Verdict {
 }
 
 fn a_first_launch_releases_a_waiting_kernel(cx: &Context) -> Verdict {
-    let (waiter, raiser) =
-        (PROBES.kernel(cx.device(), "await_flag")?, PROBES.kernel(cx.device(), "raise_flag")?);
+    release_a_waiting_kernel(cx, "raise_flag")
+}
+
+fn a_first_launch_with_a_large_stack_releases_a_waiting_kernel(cx: &Context) -> Verdict {
+    release_a_waiting_kernel(cx, "raise_flag_with_a_large_stack")
+}
+
+fn release_a_waiting_kernel(cx: &Context, name: &str) -> Verdict {
+    let (waiter, raiser) = (PROBES.kernel(cx.device(), "await_flag")?, PROBES.kernel(cx.device(), name)?);
     let (a, b) = (cx.stream()?, cx.stream()?);
     let (flag, seen) = (a.zeros::<u64>(1)?, a.zeros::<u32>(1)?);
     a.synchronize()?;

@@ -86,6 +86,14 @@ SYMGPU_KERNEL void meet(u64* counters) {
 
 SYMGPU_KERNEL void raise_flag(u64* flag) { store_release(flag, 1); }
 
+// As `raise_flag`, through an array that is larger than a thread's default stack.
+SYMGPU_KERNEL void raise_flag_with_a_large_stack(u64* flag) {
+  volatile u32 stack[1024];
+  const u32 at = u32(reinterpret_cast<u64>(flag) / 8 + thread_index()) % 1024;
+  stack[at] = 1;
+  store_release(flag, stack[at]);
+}
+
 SYMGPU_KERNEL void await_flag(const u64* flag, u32* seen) { *seen = await_at_least(flag, 1); }
 
 // Answers each round that the host stores in words[0] by storing it in words[1].

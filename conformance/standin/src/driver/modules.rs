@@ -74,6 +74,8 @@ impl Call {
                     as i32)
             }
             1 => Ok(info.static_shared_memory as i32),
+            // The local memory of a thread.
+            3 => Ok(0),
             // The target of the function's PTX, here taken to be the device's.
             5 => Ok(self.info(raw.device as i32)?.ptx_target.unwrap_or(0) as i32),
             _ => Err(misuse(INVALID_VALUE, "that attribute is not modelled")),
