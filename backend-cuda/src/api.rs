@@ -141,6 +141,7 @@ symgpu_driver::function_table! {
         fn cuMemFreeHost(host: *mut u8);
         fn cuMemHostRegister_v2(host: *mut u8, bytes: usize, flags: u32);
         fn cuMemHostUnregister(host: *mut u8);
+        fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, address: CUdeviceptr);
         fn cuMemHostGetDevicePointer_v2(address: *mut CUdeviceptr, host: *mut u8, flags: u32);
 
         fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: i32);

@@ -12,21 +12,29 @@ use symgpu_hal::{Error, Result};
 
 use crate::Cuda;
 use crate::api::Api;
-use crate::room::Room;
+use crate::device_memory::DeviceMemory;
+use crate::driver_pools::PoolUsage;
 
 pub(crate) const RELAXED_CAPTURE: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
 /// A device. Its context costs memory, so it is retained on first use, and then for good.
-pub(crate) struct Card {
+pub(crate) struct DeviceState {
     handle: CUdevice,
     context: AtomicPtr<CUctx_st>,
     retaining: Mutex<()>,
-    pub(crate) room: Room,
+    pub(crate) pool_usage: PoolUsage,
+    pub(crate) memory: DeviceMemory,
 }
 
-impl Card {
+impl DeviceState {
     pub(crate) fn new(handle: CUdevice) -> Self {
-        Self { handle, context: AtomicPtr::default(), retaining: Mutex::new(()), room: Room::default() }
+        Self {
+            handle,
+            context: AtomicPtr::default(),
+            retaining: Mutex::new(()),
+            pool_usage: PoolUsage::default(),
+            memory: DeviceMemory::default(),
+        }
     }
 
     #[cold]
@@ -68,23 +76,23 @@ impl Drop for Current<'_> {
 
 impl Cuda {
     #[inline]
-    pub(crate) fn card(&self, device: Ordinal) -> Result<&Card> {
-        self.cards.get(device).ok_or_else(|| {
-            Error::invalid(format!("there is no device {device}: CUDA sees {}", self.cards.len()))
+    pub(crate) fn state(&self, device: Ordinal) -> Result<&DeviceState> {
+        self.devices.get(device).ok_or_else(|| {
+            Error::invalid(format!("there is no device {device}: CUDA sees {}", self.devices.len()))
         })
     }
 
     /// The driver's name for a device.
     pub(crate) fn handle(&self, device: Ordinal) -> Result<CUdevice> {
-        Ok(self.card(device)?.handle)
+        Ok(self.state(device)?.handle)
     }
 
     /// The device's primary context.
     #[inline]
     pub(crate) fn context(&self, device: Ordinal) -> Result<CUcontext> {
-        let card = self.card(device)?;
-        let context = card.context.load(Ordering::Acquire);
-        if context.is_null() { card.retain(&self.api) } else { Ok(context) }
+        let state = self.state(device)?;
+        let context = state.context.load(Ordering::Acquire);
+        if context.is_null() { state.retain(&self.api) } else { Ok(context) }
     }
 
     /// Makes the device's context current, for a call that queues work.

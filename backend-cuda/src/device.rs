@@ -24,7 +24,7 @@ impl Cuda {
     }
 
     /// Whether a flag is set. A driver that is older than the flag refuses the question.
-    fn has(&self, device: Ordinal, flag: u32) -> bool {
+    pub(crate) fn has(&self, device: Ordinal, flag: u32) -> bool {
         self.numbered_attribute(device, flag).is_ok_and(|value| value != 0)
     }
 

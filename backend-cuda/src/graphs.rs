@@ -12,7 +12,7 @@ use symgpu_hal::raw::{Graphs, RawGraph, RawStream};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::context::RELAXED_CAPTURE;
-use crate::{Cuda, room};
+use crate::{Cuda, driver_pools};
 
 // SAFETY: a graph is the driver's own capture of the stream.
 unsafe impl Graphs for Cuda {
@@ -35,7 +35,7 @@ unsafe impl Graphs for Cuda {
             if (self.api.cuStreamQuery)(stream.id as _) == 0 {
                 self.api.cuGraphUpload(executable, stream.id as _)?;
             }
-            self.card(stream.device)?.room.take(room::GRAPH);
+            self.state(stream.device)?.pool_usage.take(driver_pools::GRAPH);
             ScopeGuard::into_inner(instantiated);
             Ok(RawGraph { device: stream.device, id: executable as u64 })
         }
@@ -49,7 +49,7 @@ unsafe impl Graphs for Cuda {
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
         let _current = self.enter_relaxed(graph.device)?;
-        self.card(graph.device)?.room.give_back(room::GRAPH);
+        self.state(graph.device)?.pool_usage.give_back(driver_pools::GRAPH);
         // SAFETY: the caller gives the graph up.
         unsafe { self.api.cuGraphExecDestroy(graph.id as _) }
     }

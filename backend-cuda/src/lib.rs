@@ -15,6 +15,8 @@ mod api;
 mod compiler;
 mod context;
 mod device;
+mod device_memory;
+mod driver_pools;
 mod events;
 mod graphs;
 mod heaps;
@@ -28,7 +30,6 @@ mod network;
 mod nvml;
 mod pdl;
 mod peer_access;
-mod room;
 mod status;
 mod streams;
 mod toolkit;
@@ -38,11 +39,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use symgpu_driver::{Library, load_once, unavailable, written};
-use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Ordinal, Uuid};
+use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Ordinal, Quiescence, Uuid};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::api::Api;
-use crate::context::Card;
+use crate::context::DeviceState;
 use crate::host_copy::HostCopies;
 use crate::peer_access::PeerAccess;
 
@@ -53,7 +54,7 @@ const OLDEST_DRIVER: i32 = 12_000;
 pub struct Cuda {
     api: Api,
     driver_version: i32,
-    cards: Vec<Card>,
+    devices: Vec<DeviceState>,
     connections: Option<u32>,
     host_copies: HostCopies,
     peer_access: Mutex<PeerAccess>,
@@ -86,16 +87,16 @@ impl Cuda {
             }
             let api = Api::resolve(&library)?;
             api.cuInit(0)?;
-            let cards = (0..written(|count| api.cuDeviceGetCount(count))?)
-                .map(|ordinal| written(|device| api.cuDeviceGet(device, ordinal)).map(Card::new))
+            let devices = (0..written(|count| api.cuDeviceGetCount(count))?)
+                .map(|ordinal| written(|device| api.cuDeviceGet(device, ordinal)).map(DeviceState::new))
                 .collect::<Result<Vec<_>>>()?;
-            if cards.is_empty() {
+            if devices.is_empty() {
                 return Err(api.failure("cuDeviceGetCount", status::NO_DEVICE));
             }
             Ok(Self {
                 api,
                 driver_version,
-                cards,
+                devices,
                 connections: device::requested_connections(),
                 host_copies: HostCopies::default(),
                 peer_access: Mutex::default(),
@@ -110,7 +111,10 @@ fn version_text(version: i32) -> String {
 
 impl fmt::Debug for Cuda {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cuda").field("version", &self.version()).field("devices", &self.cards.len()).finish()
+        f.debug_struct("Cuda")
+            .field("version", &self.version())
+            .field("devices", &self.devices.len())
+            .finish()
     }
 }
 
@@ -125,7 +129,11 @@ unsafe impl Backend for Cuda {
     }
 
     fn device_count(&self) -> usize {
-        self.cards.len()
+        self.devices.len()
+    }
+
+    fn maintain(&self, device: Ordinal, quiet: &dyn Quiescence) -> Result<()> {
+        self.keep_pools_ahead(device, quiet)
     }
 
     fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {

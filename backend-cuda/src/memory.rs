@@ -2,12 +2,13 @@
 
 use std::ptr::NonNull;
 
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE,
 };
 use symgpu_driver::{ScopeGuard, undo, written};
-use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned};
+use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned, Release};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::Cuda;
@@ -16,15 +17,41 @@ use crate::Cuda;
 // context, which is never released.
 unsafe impl Memory for Cuda {
     fn allocate(&self, device: Ordinal, bytes: usize) -> Result<Address> {
+        if self.has_virtual_memory(device) {
+            return self.allocate_virtual(device, bytes);
+        }
         let _current = self.enter_relaxed(device)?;
         // SAFETY: the call only writes its result.
         written(|address| unsafe { self.api.cuMemAlloc_v2(address, bytes) })
     }
 
     unsafe fn free(&self, device: Ordinal, address: Address) -> Result<()> {
+        if self.has_virtual_memory(device) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.free_virtual(device, address) };
+        }
         let _current = self.enter_relaxed(device)?;
         // SAFETY: the caller is done with the memory.
         unsafe { self.api.cuMemFree_v2(address) }
+    }
+
+    // Measured beside a running kernel. Undoing a multicast group could not be, so it counts as waiting.
+    fn release_waits(&self, device: Ordinal, what: Release) -> bool {
+        match what {
+            Release::DeviceMemory => !self.has_virtual_memory(device),
+            // Only memory from `cuMemAlloc` has this attribute. Pools and virtual memory are freed without a wait.
+            Release::BorrowedMemory(address) => {
+                let (_current, attribute) =
+                    (self.enter_relaxed(device), CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE as u32);
+                // SAFETY: the call only writes its result.
+                let is_plain = written(|flag: *mut u64| unsafe {
+                    self.api.cuPointerGetAttribute(flag.cast(), attribute, address)
+                });
+                is_plain != Ok(0)
+            }
+            Release::Segment | Release::Graph => false,
+            _ => true,
+        }
     }
 
     fn allocate_pinned(&self, device: Ordinal, bytes: usize) -> Result<RawPinned> {

@@ -10,7 +10,7 @@ use symgpu_hal::raw::{Address, CopyEnd, Direction, Ordinal, Pattern, Priority, R
 use symgpu_hal::{Error, Result};
 
 use crate::api::MemoryOperation;
-use crate::{Cuda, room};
+use crate::{Cuda, driver_pools};
 
 const PER_THREAD_STREAM: u64 = 2;
 
@@ -44,21 +44,13 @@ unsafe impl Streams for Cuda {
                 self.api.cuStreamCreateWithPriority(stream, CU_STREAM_NON_BLOCKING as u32, priority)
             })?
         };
-        self.card(device)?.room.take(room::STREAM);
+        self.state(device)?.pool_usage.take(driver_pools::STREAM);
         Ok(RawStream { device, id: stream as u64 })
-    }
-
-    fn is_short_of_streams(&self, device: Ordinal) -> bool {
-        self.card(device).is_ok_and(|card| card.room.is_short())
-    }
-
-    fn make_room_for_streams(&self, device: Ordinal) -> Result<()> {
-        self.grow_pools(device)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let _current = self.enter_relaxed(stream.device)?;
-        self.card(stream.device)?.room.give_back(room::STREAM);
+        self.state(stream.device)?.pool_usage.give_back(driver_pools::STREAM);
         // SAFETY: the caller gives the stream up.
         unsafe { self.api.cuStreamDestroy_v2(stream.id as _) }
     }

@@ -185,3 +185,10 @@ impl fmt::Debug for Error {
         write!(f, "[{:?}] {self}", self.0.kind)
     }
 }
+
+/// For a release, which has no caller to return its error to.
+pub fn log_failure(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!(%error, "a resource could not be released");
+    }
+}

@@ -1,26 +1,38 @@
 //! What symgpu's other crates need beyond the documented API. It may change in any release.
 #![allow(missing_docs, missing_debug_implementations, reason = "each item is documented where it is defined")]
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::any::Any;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use bytemuck::Pod;
 use easy_ext::ext;
 
-pub use crate::buffer_basics;
-pub use crate::device::exit::stop_if_exiting;
-use crate::extend::{HostWords, SymmetricHandle, Usage};
-use crate::lifetime::Uses;
-pub use crate::lifetime::{Doorbell, Reach, Timeline, log_failure};
-pub use crate::memory::allocation::{Allocation, size_in_bytes};
-use crate::memory::pool::Space;
-pub use crate::memory::symmetric::not_symmetric;
-pub use crate::memory::view::{Readable, Writable};
-use crate::raw::{Backend, Host, Inspector, RawStream};
-pub use crate::stream::copy::{direction, overlap, require_equal_lengths};
-use crate::{Device, Error, Event, Platform, Pod, Result, Stream, StreamOptions, Symmetric, View, ViewMut};
+use crate::allocator::pool::Space;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::symmetric::{Symmetric, SymmetricHandle};
+use crate::memory::words::HostWords;
+use crate::platform::Platform;
+use crate::raw::{Backend, Host, Inspector, Ordinal, RawStream, Release};
+use crate::stream::event::Event;
+use crate::stream::queue::{Stream, StreamOptions};
+use crate::submit::usage::Usage;
+use crate::view::{View, ViewMut};
 
-// Each method forwards to the crate's own of the same name.
+pub use crate::allocator::allocation::{Allocation, size_in_bytes};
+pub use crate::allocator::reclaim::Reclaim;
+pub use crate::buffer_basics;
+pub use crate::error::log_failure;
+pub use crate::memory::symmetric::not_symmetric;
+pub use crate::raw::exit::stop_if_exiting;
+pub use crate::stream::copy::{direction, overlap, require_equal_lengths};
+pub use crate::timeline::doorbell::Doorbell;
+pub use crate::timeline::progress::Timeline;
+pub use crate::view::{Readable, Writable};
+
+// A method with no comment forwards to the one of the same name, which is documented there.
 
 #[ext(ErrorInternals)]
 pub impl Error {
@@ -48,13 +60,18 @@ pub impl Platform {
         self.require_same(other)
     }
 
-    fn free(&self, reach: Reach, action: impl FnOnce(&dyn Backend) -> Result<()> + Send + 'static) {
-        self.free_after(Uses::default(), reach, action);
+    fn release(
+        &self,
+        what: Release,
+        device: Ordinal,
+        action: impl FnOnce(&dyn Backend) -> Result<()> + Send + 'static,
+    ) {
+        self.release(what, device, action);
     }
 
     /// Whether something that was dropped still waits for its queued work.
     fn has_deferred_drops(&self) -> bool {
-        !self.cleanup().is_settled()
+        !self.drops().is_empty()
     }
 
     fn collect(&self) {
@@ -72,8 +89,35 @@ pub impl Device {
         self.pool(Space::Pinned).allocate(bytes, None)
     }
 
-    fn expect_ranks(&self) {
-        self.expect_ranks();
+    /// Lets the backend prepare for ranks that make streams and graphs while their peers wait for them.
+    fn expect_ranks(&self) -> Result<()> {
+        self.platform().activity(self.ordinal()).has_had_team.store(true, Ordering::Release);
+        self.platform().maintain(self.ordinal())
+    }
+
+    /// Counts a rank or a DMA table that queues work on the device, until the result is dropped. With several, the
+    /// device's streams take the submit lock.
+    fn add_queue_user(&self) -> Box<dyn Any + Send + Sync> {
+        let activity = self.platform().activity(self.ordinal());
+        activity.queue_users.fetch_add(1, Ordering::Relaxed);
+        Box::new(scopeguard::guard(activity, |activity| {
+            _ = activity.queue_users.fetch_sub(1, Ordering::Relaxed)
+        }))
+    }
+
+    /// Lets allocations take back the heap's idle segments.
+    fn add_heap(&self, heap: Weak<dyn Reclaim>) {
+        self.platform().reclaimable().add_heap(heap);
+    }
+
+    fn with_reclaim<R>(
+        &self,
+        bytes: usize,
+        missing: usize,
+        timeout: Duration,
+        ask: impl FnMut() -> Result<R>,
+    ) -> Result<R> {
+        self.pool(Space::Device).with_reclaim(bytes, missing, timeout, ask)
     }
 }
 

@@ -8,35 +8,73 @@
 //! - **Ordering is explicit.** Streams are ordered against each other by [`Event`]s.
 //! - **Nothing hangs.** Every wait has a deadline.
 
-mod device;
-mod disk_cache;
+// Each module imports only those above it.
 mod error;
-#[doc(hidden)]
-pub mod internal;
-mod interop;
-mod kernel;
-mod lifetime;
-mod matmul;
-mod memory;
+
 pub mod raw;
+
+mod lock;
+
+mod disk_cache;
+
+mod platform;
+
+mod timeline;
+
+mod lifetime;
+
+mod allocator;
+
+mod view;
+
+mod submit;
+
+mod device;
+
+mod memory;
+
 mod stream;
 
+mod kernel;
+
+mod matmul;
+
+mod interop;
+
+#[doc(hidden)]
+pub mod internal;
+
+pub use allocator::policy::{NoGrowth, Uncached};
+pub use allocator::pool::MemoryUsage;
 pub use async_trait::async_trait;
 pub use bytemuck::{Pod, Zeroable};
-pub use device::*;
+pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use kernel::*;
-pub use matmul::*;
-pub use memory::*;
-pub use raw::{DeviceInfo, Launch, Link, LinkKind, Priority, Source, Uuid};
-pub use stream::*;
+pub use kernel::module::{Kernel, Module};
+pub use matmul::describe::Matmul;
+pub use matmul::matrix::{Matrix, MatrixElement, MatrixMut};
+pub use memory::buffer::Buffer;
+pub use memory::pinned::Pinned;
+pub use memory::symmetric::Symmetric;
+pub use memory::workspace::Workspace;
+pub use platform::{DEFAULT_TIMEOUT, Platform};
+pub use raw::{Activation, DeviceInfo, Launch, Link, LinkKind, Priority, Source, Uuid};
+pub use stream::event::Event;
+pub use stream::future::Reached;
+pub use stream::graph::Graph;
+pub use stream::queue::{Stream, StreamOptions};
+pub use submit::arguments::{Argument, ByValue};
+pub use view::{AsView, AsViewMut, View, ViewMut};
 
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
 pub mod extend {
     pub use crate::disk_cache::DiskCache;
-    pub use crate::kernel::arguments::Arguments;
-    pub use crate::lifetime::{ErrorState, Held, Serial, Usage};
+    pub use crate::lifetime::held::Held;
     pub use crate::memory::symmetric::SymmetricHandle;
     pub use crate::memory::words::HostWords;
+    pub use crate::submit::arguments::Arguments;
+    pub use crate::submit::usage::Usage;
+    pub use crate::timeline::error_state::ErrorState;
+    pub use crate::timeline::serial::Serial;
 }

@@ -100,7 +100,6 @@ impl Locked<'_> {
         if devices.is_empty() {
             self.world.unmap(address);
         }
-        self.wait_as_a_free(device);
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned};
+use symgpu_hal::raw::{Address, Memory, Ordinal, RawPinned, Release};
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use super::{MockBackend, unknown};
@@ -34,7 +34,9 @@ impl Locked<'_> {
             Some(Target::Backing(id)) if memory.backings[&id].kind == kind => {}
             _ => return Err(unknown("allocation")),
         }
-        self.wait_as_a_free(device);
+        if kind == Kind::Pinned {
+            self.wait_as_a_free(device);
+        }
         self.world.unmap(address);
         Ok(())
     }
@@ -54,6 +56,14 @@ unsafe impl Memory for MockBackend {
 
     unsafe fn free(&self, device: Ordinal, address: Address) -> Result<()> {
         self.machine.lock().free(device, address, Kind::Device)
+    }
+
+    // As on CUDA.
+    fn release_waits(&self, _: Ordinal, what: Release) -> bool {
+        !matches!(
+            what,
+            Release::DeviceMemory | Release::BorrowedMemory(_) | Release::Segment | Release::Graph
+        )
     }
 
     fn allocate_pinned(&self, device: Ordinal, bytes: usize) -> Result<RawPinned> {

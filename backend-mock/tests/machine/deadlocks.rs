@@ -203,9 +203,9 @@ fn free_and_signal(free_first: bool) -> impl Fn(&Platform) -> Result<()> {
         let (waiter, sender) = (first_stream(platform)?, first_stream(platform)?);
         let (flag, backend) = (waiter.zeros::<u64>(1)?, platform.backend());
         waiter.synchronize()?;
-        let unrelated = backend.allocate(0, 256)?;
+        let unrelated = backend.allocate_pinned(0, 256)?;
         // SAFETY: nothing uses the allocation, and it is freed once.
-        let free = |now: bool| if now { unsafe { backend.free(0, unrelated) } } else { Ok(()) };
+        let free = |now: bool| if now { unsafe { backend.free_pinned(0, unrelated) } } else { Ok(()) };
         launch(&waiter, "await", &[&flag, &1u64])?;
         free(free_first)?;
         word_op(&sender, WordOp::Write(flag.slice(..)?.address(), 1))?;

@@ -63,6 +63,7 @@ fn attribute(info: &DeviceInfo, attribute: u32, version: i32) -> Reply<i32> {
         76 => 0,
         95 => info.cooperative_launch.into(),
         97 => info.max_shared_memory_per_block as u32,
+        102 => 1,
         132 if version >= 12_010 => info.multicast.into(),
         133 if version >= 12_030 => 0,
         _ => return Err(INVALID_VALUE.into()),
@@ -138,6 +139,10 @@ crate::exports! {
     fn cuMemFreeHost(host: Address) { call.free_pinned(host) }
     fn cuMemHostRegister_v2(host: Address, bytes: usize, flags: u32) { call.register(host, bytes, flags) }
     fn cuMemHostUnregister(host: Address) { call.unregister(host) }
+    fn cuPointerGetAttribute(out: Out<u32>, which: u32, address: Address) {
+        require(which == 10, NOT_SUPPORTED, "only the question whether cuMemAlloc made it is modelled")?;
+        out.set(call.is_plain_allocation(address)?.into())
+    }
     fn cuMemHostGetDevicePointer_v2(out: Out<Address>, host: Address, flags: u32) {
         out.set(call.other_side(host, flags)?)
     }

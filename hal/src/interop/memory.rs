@@ -2,26 +2,33 @@
 
 use std::any::Any;
 
-use super::streams::finally;
-use crate::lifetime::{Place, Reach, Uses};
-use crate::memory::allocation::{Allocation, size_in_bytes};
-use crate::raw::{Address, Ordinal, RawStream};
-use crate::{Buffer, Device, Error, ErrorKind, Platform, Pod, Result, Stream, View, ViewMut};
+use bytemuck::Pod;
 
-/// An owner whose drop may free memory, and so must not run while a kernel waits for a peer.
-struct Lender {
+use crate::allocator::allocation::{Allocation, size_in_bytes};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::interop::streams::finally;
+use crate::lifetime::resource::Place;
+use crate::memory::buffer::Buffer;
+use crate::platform::Platform;
+use crate::raw::{Address, Ordinal, RawStream};
+use crate::stream::queue::Stream;
+use crate::view::{View, ViewMut};
+
+/// An owner whose drop may free memory and so block, which the deferred-drop queue must not.
+struct ForeignOwner {
     platform: Platform,
     device: Ordinal,
+    address: Address,
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
-impl Drop for Lender {
+impl Drop for ForeignOwner {
     fn drop(&mut self) {
-        let owner = self.owner.take();
-        self.platform.free_after(Uses::default(), Reach::Device(self.device), move |_| {
-            drop(owner);
-            Ok(())
-        });
+        self.owner
+            .take()
+            .into_iter()
+            .for_each(|owner| self.platform.drop_owner(self.device, self.address, owner));
     }
 }
 
@@ -40,7 +47,9 @@ fn checked_size<T>(address: Address, len: usize) -> Result<usize> {
 impl Device {
     /// A buffer over another library's memory, which symgpu never frees.
     ///
-    /// `owner` is dropped, on another thread, once the buffer and the work and graphs that use it are gone.
+    /// `owner` is dropped, on another thread, once the buffer and the work and graphs that use it are gone. If
+    /// freeing the memory would wait for running kernels, as `cuMemFree` does, that is put off while queued work on the
+    /// device waits for a peer.
     ///
     /// # Safety
     ///
@@ -55,10 +64,10 @@ impl Device {
         let (platform, device) = (self.platform(), self.ordinal());
         platform.call("Device::borrow_memory", || {
             let bytes = checked_size::<T>(address, len)?;
-            let lender = Lender { platform: platform.clone(), device, owner: Some(Box::new(owner)) };
+            let owner =
+                ForeignOwner { platform: platform.clone(), device, address, owner: Some(Box::new(owner)) };
             // SAFETY: the caller's promise.
-            let memory =
-                unsafe { Allocation::owned(platform, address, bytes, Place::Device(device), lender) };
+            let memory = unsafe { Allocation::owned(platform, address, bytes, Place::Device(device), owner) };
             Ok(Buffer::from_allocation(memory, len))
         })
     }

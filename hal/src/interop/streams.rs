@@ -2,9 +2,12 @@
 
 use std::any::Any;
 
-use crate::extend::{Arguments, Usage};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
 use crate::raw::{RawEvent, RawStream};
-use crate::{Argument, Device, Error, ErrorKind, Result, Stream};
+use crate::stream::queue::Stream;
+use crate::submit::arguments::{Argument, Arguments};
+use crate::submit::usage::Usage;
 
 impl Device {
     /// Queues work on another library's stream, which symgpu never destroys. `owner` is dropped after that work.
@@ -122,7 +125,7 @@ impl Stream {
     }
 
     /// Counts the work that another library has queued so far as using `usage`.
-    pub(super) fn note(&self, usage: &Usage<'_>) -> Result<()> {
+    pub(crate) fn note(&self, usage: &Usage<'_>) -> Result<()> {
         self.enqueue(usage, |_, _| Ok(()))
     }
 
@@ -138,7 +141,7 @@ fn across_a_capture() -> Error {
 }
 
 /// Runs `body`, and then `after` even if it panics. The first error is the one returned.
-pub(super) fn finally<R>(body: impl FnOnce() -> Result<R>, after: impl Fn() -> Result<()>) -> Result<R> {
+pub(crate) fn finally<R>(body: impl FnOnce() -> Result<R>, after: impl Fn() -> Result<()>) -> Result<R> {
     let _on_panic = scopeguard::guard_on_unwind((), |()| drop(after()));
     let result = body();
     let ended = after();

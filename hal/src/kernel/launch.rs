@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use super::arguments::{Arguments, MAX_ARGUMENT_BYTES};
-use super::module::Entry;
-use crate::{Argument, Device, Error, ErrorKind, Kernel, Launch, Result, Stream};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::module::{Entry, Kernel};
+use crate::raw::Launch;
+use crate::stream::queue::Stream;
+use crate::submit::arguments::{Argument, Arguments, MAX_ARGUMENT_BYTES};
 
 impl Stream {
     /// Queues a kernel. The memory of its arguments lives until it is done. An empty grid does nothing.

@@ -1,8 +1,5 @@
 //! Loading and launching kernels.
 
-pub(crate) mod arguments;
-mod launch;
-mod module;
-
-pub use arguments::{Argument, ByValue};
-pub use module::{Kernel, Module};
+pub(crate) mod launch;
+pub(crate) mod module;
+pub(crate) mod variables;

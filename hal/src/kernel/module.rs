@@ -1,19 +1,22 @@
 //! Loaded device code.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::lifetime::{Held, Reach, Uses};
-use crate::raw::{Backend, KernelInfo, RawKernel, RawModule};
-use crate::{Device, Error, ErrorKind, Platform, Result, Source};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::variables::has_variables;
+use crate::lifetime::held::Held;
+use crate::platform::Platform;
+use crate::raw::{Backend, KernelInfo, RawKernel, RawModule, Release, Source};
 
 /// Device code, loaded on one device. Its kernels, and the work that runs them, keep it loaded.
 ///
-/// Loading waits until no work on the device waits for a peer. Ranks that share a device therefore load
-/// their modules before any of them starts to wait.
+/// A driver loads code only while no kernel runs, so loading waits until no work on the device waits for a peer. PTX
+/// that is loaded already and has no variables needs no such wait, so ranks that share a GPU can run the same program.
 ///
 /// ```
 /// # use symgpu_hal::Launch;
@@ -32,15 +35,15 @@ use crate::{Device, Error, ErrorKind, Platform, Result, Source};
 /// # Ok(()) }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct Module(Held<Loaded>);
+pub struct Module(Held<Arc<Loaded>>);
 
-pub(super) struct Loaded {
+pub(crate) struct Loaded {
     pub platform: Platform,
     raw: RawModule,
     entries: Mutex<FxHashMap<String, Arc<Entry>>>,
 }
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub name: String,
     pub raw: RawKernel,
     pub info: KernelInfo,
@@ -49,8 +52,8 @@ pub(super) struct Entry {
 /// A kernel that is ready to [launch](crate::Stream::launch). Clones are cheap.
 #[derive(Clone)]
 pub struct Kernel {
-    pub(super) module: Held<Loaded>,
-    pub(super) entry: Arc<Entry>,
+    pub(crate) module: Held<Arc<Loaded>>,
+    pub(crate) entry: Arc<Entry>,
 }
 
 impl Device {
@@ -80,8 +83,7 @@ impl Device {
                         "this is not PTX text; pass PTX, or load a compiled image with Device::load_binary",
                     )
                 }
-                // SAFETY: no binary format starts as this does, so the driver takes it as text.
-                Some(_) => unsafe { self.load(text) },
+                Some(_) => self.load_text(text),
             }
         })
     }
@@ -111,23 +113,53 @@ impl Device {
         })
     }
 
+    fn load_text(&self, ptx: &[u8]) -> Result<Module> {
+        let (platform, shareable) = (self.platform(), self.extension::<ShareableModules>());
+        let find = || shareable.0.lock().get(ptx).and_then(Weak::upgrade);
+        // SAFETY: the caller has seen that this starts as no binary format does, so the driver takes it as text.
+        let load = || unsafe { self.load_now(ptx) };
+        let loaded = platform.when_quiet_unless(self.ordinal(), find, || {
+            let loaded = load()?;
+            if !has_variables(ptx) {
+                let mut shareable = shareable.0.lock();
+                shareable.retain(|_, loaded| loaded.strong_count() > 0);
+                shareable.entry(ptx.into()).or_insert_with(|| Arc::downgrade(&loaded));
+            }
+            Ok(loaded)
+        })?;
+        Ok(Module(Held::new(platform, loaded)))
+    }
+
     /// # Safety
     ///
     /// As for [`load_binary`](Self::load_binary).
     unsafe fn load(&self, image: &[u8]) -> Result<Module> {
-        let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
-        let platform = self.platform();
         // SAFETY: the caller's promise.
-        let raw = self.load_code(|| unsafe { platform.backend().load_module(self.ordinal(), image) })?;
-        Ok(Module(Held::new(platform, Loaded { platform: platform.clone(), raw, entries: Mutex::default() })))
+        let loaded = self.platform().when_quiet(self.ordinal(), || unsafe { self.load_now(image) })?;
+        Ok(Module(Held::new(self.platform(), loaded)))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`load_binary`](Self::load_binary). The device is quiet.
+    unsafe fn load_now(&self, image: &[u8]) -> Result<Arc<Loaded>> {
+        let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
+        let platform = self.platform().clone();
+        // SAFETY: the caller's promise.
+        let raw = unsafe { platform.backend().load_module(self.ordinal(), image) }?;
+        Ok(Arc::new(Loaded { platform, raw, entries: Mutex::default() }))
     }
 }
+
+/// A device's modules that hold no state, by their PTX. Nobody can tell two loads of one apart.
+#[derive(Default)]
+struct ShareableModules(Mutex<FxHashMap<Box<[u8]>, Weak<Loaded>>>);
 
 impl Module {
     /// The kernel with this name, which `extern "C"` keeps as it is in the source.
     #[track_caller]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let Loaded { platform, raw, entries } = &*self.0;
+        let Loaded { platform, raw, entries } = &**self.0;
         platform.call("Module::kernel", || {
             let mut entries = entries.lock();
             let entry = match entries.get(name) {
@@ -170,7 +202,7 @@ impl Drop for Loaded {
         let raw = self.raw;
         // SAFETY: `Held` drops this once no kernel, queued work or graph uses the module.
         let unload = move |backend: &dyn Backend| unsafe { backend.unload_module(raw) };
-        self.platform.free_after(Uses::default(), Reach::Device(raw.device), unload);
+        self.platform.release(Release::Module, raw.device, unload);
     }
 }
 

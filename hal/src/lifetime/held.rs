@@ -5,14 +5,15 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Place, Resource, UseLog};
-use crate::Platform;
+use crate::lifetime::resource::{Place, Resource};
+use crate::platform::Platform;
+use crate::timeline::uses::UseLog;
 
 /// A shared value that is dropped only when its clones, the queued work and the graphs that
-/// [keep](super::Usage::keep) it are all gone. That may be on another thread, and the drop must not block.
-pub struct Held<T: Send + Sync + 'static>(pub(super) Arc<Holder<T>>);
+/// [keep](crate::extend::Usage::keep) it are all gone. That may be on another thread, and the drop must not block.
+pub struct Held<T: Send + Sync + 'static>(pub(crate) Arc<Holder<T>>);
 
-pub(super) struct Holder<T: Send + Sync + 'static> {
+pub(crate) struct Holder<T: Send + Sync + 'static> {
     platform: Platform,
     uses: UseLog,
     value: ManuallyDrop<T>,

@@ -1,9 +1,12 @@
 //! Describing a multiply, and checking the description.
 
-use super::{Activation, Matrix, MatrixElement, MatrixMut};
-use crate::lifetime::Usage;
-use crate::raw::{MatmulProblem, MatrixLayout, Scalar};
-use crate::{AsView, Device, Error, ErrorKind, Result, Stream};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::matmul::matrix::{Matrix, MatrixElement, MatrixMut};
+use crate::raw::{Activation, MatmulProblem, MatrixLayout, Scalar};
+use crate::stream::queue::Stream;
+use crate::submit::usage::Usage;
+use crate::view::AsView;
 
 /// The zero factors that stand in for a product with no terms have this inner dimension.
 const ZERO_DEPTH: usize = 8;
@@ -25,7 +28,7 @@ const ZERO_DEPTH: usize = 8;
 pub struct Matmul<'a>(Terms<'a>);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Terms<'a> {
+pub(crate) struct Terms<'a> {
     pub a: Matrix<'a>,
     pub b: Matrix<'a>,
     pub alpha: f32,

@@ -1,7 +1,11 @@
 //! Views of memory as matrices.
 
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::error::{Error, ErrorKind, Result};
 use crate::raw::{MatrixLayout, Scalar};
-use crate::{AsView, AsViewMut, Error, ErrorKind, Pod, Result, View, bf16, f16};
+use crate::view::{AsView, AsViewMut, View};
 
 /// The libraries count in 32-bit integers.
 const LARGEST_DIMENSION: usize = i32::MAX as usize;
@@ -31,14 +35,14 @@ elements!(f32 => F32, f16 => F16, bf16 => BF16);
 /// A matrix, or a batch of them, that a multiply reads. It is stored row by row.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
-    pub(super) bytes: View<'a, u8>,
-    pub(super) batch: usize,
+    pub(crate) bytes: View<'a, u8>,
+    pub(crate) batch: usize,
     layout: MatrixLayout,
 }
 
 /// A matrix, or a batch of them, that a multiply writes. It is stored row by row.
 #[derive(Debug)]
-pub struct MatrixMut<'a>(pub(super) Matrix<'a>);
+pub struct MatrixMut<'a>(pub(crate) Matrix<'a>);
 
 impl<'a> Matrix<'a> {
     /// `rows` rows of `columns` elements, from the start of `memory`.
@@ -46,7 +50,7 @@ impl<'a> Matrix<'a> {
         Self::over(memory.view().as_bytes(), T::SCALAR, rows, columns)
     }
 
-    pub(super) fn over(bytes: View<'a, u8>, scalar: Scalar, rows: usize, columns: usize) -> Self {
+    pub(crate) fn over(bytes: View<'a, u8>, scalar: Scalar, rows: usize, columns: usize) -> Self {
         let layout = MatrixLayout {
             scalar,
             rows,
@@ -82,7 +86,7 @@ impl<'a> Matrix<'a> {
     }
 
     /// Its layout, if that fits its memory. `role` names it in errors.
-    pub(super) fn checked(&self, role: &str) -> Result<MatrixLayout> {
+    pub(crate) fn checked(&self, role: &str) -> Result<MatrixLayout> {
         let MatrixLayout { scalar, rows, columns, leading, batch_stride, .. } = self.layout;
         let batch = self.batch;
         if [rows, columns, leading, batch].into_iter().any(|count| count > LARGEST_DIMENSION) {
@@ -132,7 +136,7 @@ impl<'a> MatrixMut<'a> {
         Self(self.0.batched(count, stride))
     }
 
-    pub(super) fn checked(&self, role: &str) -> Result<MatrixLayout> {
+    pub(crate) fn checked(&self, role: &str) -> Result<MatrixLayout> {
         let layout = self.0.checked(role)?;
         let (MatrixLayout { rows, columns, leading, batch_stride, .. }, batch) = (layout, self.0.batch);
         if batch > 1 && rows > 0 && columns > 0 {

@@ -6,11 +6,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::describe::Terms;
-use super::{Matrix, tune};
-use crate::memory::allocation::Allocation;
+use crate::allocator::allocation::Allocation;
+use crate::allocator::policy::NoGrowth;
+use crate::error::Result;
+use crate::matmul::describe::Terms;
+use crate::matmul::matrix::Matrix;
+use crate::matmul::tune;
+use crate::platform::DEFAULT_TIMEOUT;
 use crate::raw::{MatmulAlgorithm, MatmulOperands, MatmulProblem};
-use crate::{DEFAULT_TIMEOUT, NoGrowth, Result, Stream, View};
+use crate::stream::queue::Stream;
+use crate::view::View;
 
 /// A problem, and whether it is tuned.
 type Key = (MatmulProblem, bool);
@@ -44,7 +49,7 @@ impl Drop for Claim<'_> {
 
 impl Stream {
     /// Queues a multiply that has passed its checks, or says that the library has no algorithm for it.
-    pub(super) fn run_plan(
+    pub(crate) fn run_plan(
         &self,
         problem: &MatmulProblem,
         out: Matrix<'_>,
@@ -65,7 +70,8 @@ impl Stream {
             let workspace =
                 (algorithm.workspace > 0).then(|| self.scratch(algorithm.workspace)).transpose()?;
             let enqueue = || self.enqueue_matmul(problem, &algorithm, out, terms, workspace.as_ref());
-            if is_first { self.device().load_code(enqueue) } else { enqueue() }.map(|()| true)
+            if is_first { self.platform().when_quiet(self.device().ordinal(), enqueue) } else { enqueue() }
+                .map(|()| true)
         };
         if let Plan::Ready(algorithm) = plan {
             return run(algorithm, false);

@@ -1,11 +1,16 @@
-//! Choosing among a library's algorithms by timing them, once for each kind of card.
+//! Choosing among a library's algorithms by timing them, once for each kind of GPU.
 
 use std::time::Duration;
 
+use crate::allocator::policy::Uncached;
+use crate::device::Device;
 use crate::disk_cache::DiskCache;
-use crate::lifetime::Usage;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::buffer::Buffer;
 use crate::raw::{MatmulAlgorithm, MatmulOperands, MatmulProblem, MatrixLayout};
-use crate::{AsView, Buffer, Device, Error, ErrorKind, Result, Stream, Uncached};
+use crate::stream::queue::Stream;
+use crate::submit::usage::Usage;
+use crate::view::AsView;
 
 const CACHE_VERSION: u32 = 1;
 const MOST_WORKSPACE: usize = 32 << 20;
@@ -19,14 +24,15 @@ const MOST_REPEATS: u32 = 32;
 const CLEAR_WIN: f64 = 0.98;
 
 /// The algorithm for a problem, or `None` if the library has none.
-pub(super) fn choose(
+pub(crate) fn choose(
     device: &Device,
     problem: &MatmulProblem,
     tuned: bool,
 ) -> Result<Option<MatmulAlgorithm>> {
     let backend = device.platform().backend();
-    let offered =
-        device.load_code(|| backend.matmul_algorithms(device.ordinal(), problem, MOST_WORKSPACE))?;
+    let offered = device.platform().when_quiet(device.ordinal(), || {
+        backend.matmul_algorithms(device.ordinal(), problem, MOST_WORKSPACE)
+    })?;
     if offered.len() < 2 || !tuned {
         return Ok(offered.first().copied());
     }
@@ -118,7 +124,7 @@ impl<'a> Trial<'a> {
         let _span = tracing::debug_span!("tune a multiply", algorithms = offered.len()).entered();
         let mut entrants = Vec::new();
         for algorithm in offered {
-            match self.stream.device().load_code(|| self.run(algorithm)) {
+            match self.stream.platform().when_quiet(self.stream.device().ordinal(), || self.run(algorithm)) {
                 Ok(()) => entrants.push((*algorithm, [Duration::ZERO; ROUNDS])),
                 Err(error) if error.kind() == ErrorKind::Unsupported => {}
                 Err(error) => return Err(error),

@@ -3,11 +3,14 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::allocation::{Allocation, size_in_bytes};
-use super::pool::Space;
+use bytemuck::Pod;
+
+use crate::allocator::allocation::{Allocation, size_in_bytes};
+use crate::allocator::pool::Space;
 use crate::buffer_basics;
-use crate::lifetime::Timeline;
-use crate::{Device, Pod, Result, Stream};
+use crate::device::Device;
+use crate::error::Result;
+use crate::timeline::progress::Timeline;
 
 /// Elements in a device's memory.
 ///
@@ -37,7 +40,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     #[inline]
-    fn allocate(device: &Device, len: usize, stream: Option<&Arc<Timeline>>) -> Result<Self> {
+    pub(crate) fn allocate(device: &Device, len: usize, stream: Option<&Arc<Timeline>>) -> Result<Self> {
         Ok(Self::from_allocation(device.pool(Space::Device).allocate(size_in_bytes::<T>(len)?, stream)?, len))
     }
 }
@@ -47,29 +50,5 @@ impl Device {
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.platform().call("Device::alloc", || Buffer::allocate(self, len, None))
-    }
-}
-
-impl Stream {
-    /// Allocates `len` elements with unspecified values, in stream order: another stream needs an event first.
-    ///
-    /// That lets it reuse memory which this stream's queued work has yet to finish with.
-    #[track_caller]
-    #[inline]
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.platform().call("Stream::alloc", || {
-            // A graph can be launched on any stream, so it takes no place in this one's order.
-            Buffer::allocate(self.device(), len, (!self.is_capturing()).then(|| self.timeline()))
-        })
-    }
-
-    /// Allocates `len` elements and queues their zeroing.
-    #[track_caller]
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.platform().call("Stream::zeros", || {
-            let mut buffer = self.alloc(len)?;
-            self.fill(&mut buffer, T::zeroed())?;
-            Ok(buffer)
-        })
     }
 }

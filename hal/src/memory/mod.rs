@@ -1,20 +1,8 @@
-//! Buffers, views and the allocator behind them.
+//! The kinds of buffer.
 
-pub(crate) mod allocation;
-mod buffer;
-mod lock;
-mod pinned;
-mod policy;
-pub(crate) mod pool;
+pub(crate) mod buffer;
+pub(crate) mod pinned;
 pub(crate) mod symmetric;
-pub(crate) mod view;
+pub(crate) mod usage;
 pub(crate) mod words;
-mod workspace;
-
-pub use buffer::Buffer;
-pub use pinned::Pinned;
-pub use policy::{NoGrowth, Uncached};
-pub use pool::MemoryUsage;
-pub use symmetric::Symmetric;
-pub use view::{AsView, AsViewMut, View, ViewMut};
-pub use workspace::Workspace;
+pub(crate) mod workspace;

@@ -5,10 +5,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::allocation::{Allocation, size_in_bytes};
-use super::pool::{Pool, Space};
+use bytemuck::Pod;
+
+use crate::allocator::allocation::{Allocation, size_in_bytes};
+use crate::allocator::pool::{Pool, Space};
 use crate::buffer_basics;
-use crate::{Device, Error, ErrorKind, Pod, Result};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
 
 /// Elements in pinned host memory. Copies to and from it run at the bus's speed and do not hold up the host.
 ///
@@ -96,8 +99,8 @@ impl<T: Pod> Pinned<T> {
             if len > self.capacity() {
                 let old = self.as_slice()?;
                 // Doubling keeps a run of appends linear. Where that much is not to be had, the need may be.
-                let roomy = Self::from_pool(&pool, len.max(old_len.saturating_mul(2)));
-                let mut moved = roomy.or_else(|error| match len < old_len.saturating_mul(2) {
+                let doubled = Self::from_pool(&pool, len.max(old_len.saturating_mul(2)));
+                let mut moved = doubled.or_else(|error| match len < old_len.saturating_mul(2) {
                     true => Self::from_pool(&pool, len),
                     false => Err(error),
                 })?;
@@ -113,6 +116,8 @@ impl<T: Pod> Pinned<T> {
     }
 
     /// The elements, or [`ErrorKind::Busy`] while queued work or a graph uses the buffer.
+    ///
+    /// If the work that wrote them depends on a team that has failed, it gives that failure, as its stream does.
     #[track_caller]
     pub fn as_slice(&self) -> Result<&[T]> {
         let start = self.access("Pinned::as_slice", false)?;
@@ -120,7 +125,7 @@ impl<T: Pod> Pinned<T> {
         Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), self.len) })
     }
 
-    /// The elements, or [`ErrorKind::Busy`] while queued work or a graph uses the buffer.
+    /// As [`as_slice`](Self::as_slice), to write.
     #[track_caller]
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         let start = self.access("Pinned::as_mut_slice", true)?;
@@ -130,7 +135,7 @@ impl<T: Pod> Pinned<T> {
 
     #[track_caller]
     fn access(&self, operation: &'static str, writes: bool) -> Result<NonNull<T>> {
-        let Allocation { platform, address, uses, .. } = &*self.allocation;
+        let Allocation { platform, address, uses, may_be_written, .. } = &*self.allocation;
         platform.call(operation, || {
             let Some(start) = self.allocation.host() else { return Ok(NonNull::dangling()) };
             let in_graph = || Arc::strong_count(&self.allocation) > 1;
@@ -144,9 +149,13 @@ impl<T: Pod> Pinned<T> {
             // Pairs with the drop of the last graph's share.
             fence(Ordering::Acquire);
             let uses = uses.snapshot();
-            if !uses.are_over_patiently() {
+            if !uses.are_over_after_calls() {
                 let cause = "queued work uses this pinned buffer; wait for its stream or an event first";
                 return Err(Error::new(ErrorKind::Busy, cause));
+            }
+            if may_be_written.load(Ordering::Relaxed) {
+                uses.iter().try_for_each(|(stream, number)| stream.error_states.report_for(*number))?;
+                may_be_written.store(!writes, Ordering::Relaxed);
             }
             platform.inspect(|inspector| {
                 uses.acquire();

@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::extend::Arguments;
+use crate::error::{Error, Result};
 use crate::raw::Address;
-use crate::{Argument, Error, Result, View};
+use crate::submit::arguments::{Argument, Arguments};
+use crate::view::View;
 
 /// `symgpu::Symmetric<T>` of the device header: a place in a symmetric heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]

@@ -4,11 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::allocation::{Allocation, size_in_bytes};
-use super::pool::Space;
-use crate::extend::{Arguments, Held, Usage};
+use crate::allocator::allocation::{Allocation, size_in_bytes};
+use crate::allocator::pool::Space;
+use crate::device::Device;
+use crate::error::Result;
+use crate::lifetime::held::Held;
 use crate::raw::Address;
-use crate::{Argument, Device, Result};
+use crate::submit::arguments::{Argument, Arguments};
+use crate::submit::usage::Usage;
 
 /// 64-bit words of pinned memory that the host may load and store while kernels use them.
 ///

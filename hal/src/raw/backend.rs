@@ -8,6 +8,15 @@ use super::{
 };
 use crate::Result;
 
+/// Runs a call while no work on a device waits for a peer or the host, so that it may wait for running kernels.
+pub trait Quiescence {
+    /// Runs `call` if that is so now, and otherwise does nothing.
+    fn try_run(&self, call: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// Waits until that is so, or fails with the cause.
+    fn run(&self, call: &dyn Fn() -> Result<()>) -> Result<()>;
+}
+
 /// A driver and its devices. [`Platform::new`](crate::Platform::new) puts the safe API on top.
 ///
 /// [`Memory`], [`Streams`] and [`Events`] have required methods. The other traits may be left empty.
@@ -62,6 +71,12 @@ pub unsafe trait Backend:
     /// With `None`, a team tries peer access and does not rely on native atomics.
     fn link_to_hidden(&self, _device: Ordinal, _peer: Uuid) -> Option<Link> {
         None
+    }
+
+    /// Lets the backend do what would wait for running kernels if it were left until it is needed, such as growing a
+    /// driver's pools. On a device that has had a team, it is called before each stream or graph is made.
+    fn maintain(&self, _device: Ordinal, _quiet: &dyn Quiescence) -> Result<()> {
+        Ok(())
     }
 
     /// The clock, the threads and the blocking that the safe layer uses. A simulator replaces them.

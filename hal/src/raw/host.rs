@@ -4,8 +4,8 @@ use std::fmt;
 use std::thread;
 use std::time::Duration;
 
+use super::exit::{stop_if_exiting, stoppable};
 use super::{Polling, clock};
-use crate::device::exit::{stop_if_exiting, stoppable};
 use crate::{Error, ErrorKind, Result};
 
 /// What a thread is for.

@@ -94,12 +94,14 @@ layer! {
         fn can_access_peer(device: Ordinal, peer: Ordinal) -> Result<bool>;
         fn link(device: Ordinal, peer: Ordinal) -> Result<Link>;
         fn link_to_hidden(device: Ordinal, peer: Uuid) -> Option<Link>;
+        fn maintain(device: Ordinal, quiet: &dyn Quiescence) -> Result<()>;
         fn host() -> &dyn Host;
         fn inspector() -> Option<&dyn Inspector>;
     }
     @unsafe Memory {
         fn allocate(device: Ordinal, bytes: usize) -> Result<Address>;
         fn allocate_pinned(device: Ordinal, bytes: usize) -> Result<RawPinned>;
+        fn release_waits(device: Ordinal, what: Release) -> bool;
         fn free_memory(device: Ordinal) -> Result<u64>;
         unsafe fn free(device: Ordinal, address: Address) -> Result<()>;
         unsafe fn free_pinned(device: Ordinal, pinned: RawPinned) -> Result<()>;
@@ -108,8 +110,6 @@ layer! {
     }
     @unsafe Streams {
         fn create_stream(device: Ordinal, priority: Priority) -> Result<RawStream>;
-        fn is_short_of_streams(device: Ordinal) -> bool;
-        fn make_room_for_streams(device: Ordinal) -> Result<()>;
         fn set_direct_copies(device: Ordinal, peer: Ordinal, enabled: bool) -> Result<bool>;
         unsafe fn destroy_stream(stream: RawStream) -> Result<()>;
         unsafe fn copy(stream: RawStream, to: Address, from: Address, bytes: usize, direction: Direction)

@@ -22,13 +22,35 @@ unsafe impl Send for RawPinned {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for RawPinned {}
 
+/// What the safe layer gives back to a driver. See [`Memory::release_waits`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Release {
+    /// [`Memory::free`].
+    DeviceMemory,
+    /// Another library's free of its device memory at this address.
+    BorrowedMemory(Address),
+    /// [`Memory::free_pinned`] and [`Memory::unpin`].
+    PinnedMemory,
+    /// Unmapping and releasing a [segment](super::Heaps).
+    Segment,
+    /// Undoing the steps of a [multicast group](super::Multicast).
+    Multicast,
+    /// Destroying a [graph](super::Graphs).
+    Graph,
+    /// Unloading a [module](super::Modules).
+    Module,
+    /// Closing a [network](super::Network).
+    Network,
+}
+
 /// Allocation. The safe layer caches what it gets, so these calls may be slow.
 ///
 /// New memory is aligned to [`ALIGNMENT`] and has unspecified contents. Running out gives
 /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) and leaves the device usable.
 ///
-/// **The calls that free may wait for every running kernel.** The safe layer makes them only while no work
-/// that waits for a peer is queued.
+/// **The calls that free may wait for every running kernel**, unless [`release_waits`](Self::release_waits) says
+/// otherwise. The safe layer makes such calls only while no work that waits for a peer is queued.
 ///
 /// # Safety
 ///
@@ -44,6 +66,14 @@ pub unsafe trait Memory {
     ///
     /// No queued work or graph uses the memory.
     unsafe fn free(&self, device: Ordinal, address: Address) -> Result<()>;
+
+    /// Whether giving this back may wait for running kernels, as `cuMemFree` does. The answer never changes.
+    ///
+    /// What may wait is held back while any work on the device waits for a peer, which in a server is always. So a
+    /// backend should allocate device memory and segments in a way that does not.
+    fn release_waits(&self, _device: Ordinal, _what: Release) -> bool {
+        true
+    }
 
     /// Allocates pinned memory, which is coherent with the host while kernels run.
     fn allocate_pinned(&self, device: Ordinal, bytes: usize) -> Result<RawPinned>;

@@ -18,6 +18,7 @@ mod backend;
 mod clock;
 mod dma;
 mod events;
+pub(crate) mod exit;
 mod graphs;
 mod handles;
 mod heaps;

@@ -100,16 +100,6 @@ pub unsafe trait Streams {
     /// Creates a stream.
     fn create_stream(&self, device: Ordinal, priority: Priority) -> Result<RawStream>;
 
-    /// Whether making streams or graphs could soon wait for the device's running work, as it does in some drivers.
-    fn is_short_of_streams(&self, _device: Ordinal) -> bool {
-        false
-    }
-
-    /// Ends that shortage. It may wait for running work, and is called only while none waits for a peer or the host.
-    fn make_room_for_streams(&self, _device: Ordinal) -> Result<()> {
-        Ok(())
-    }
-
     /// Destroys a stream.
     ///
     /// # Safety

@@ -8,19 +8,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::queue::during_capture;
-use crate::extend::{ErrorState, HostWords, Usage};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::words::HostWords;
 use crate::raw::WordOp;
-use crate::{Error, ErrorKind, Event, Result, Stream};
+use crate::stream::event::Event;
+use crate::stream::queue::{Stream, during_capture};
+use crate::submit::usage::Usage;
+use crate::timeline::error_state::ErrorState;
 
-/// Holds a stream at each callback.
-pub(super) struct Gate {
+/// The stream-wait flag that holds a stream at each callback.
+pub(crate) struct CallbackFlag {
     /// The number of the last callback that has run.
     passed: HostWords,
     has_panicked: AtomicBool,
 }
 
-impl ErrorState for Gate {
+impl ErrorState for CallbackFlag {
     fn check(&self) -> Result<()> {
         if !self.has_panicked.load(Ordering::Acquire) {
             return Ok(());
@@ -48,10 +51,10 @@ impl Stream {
     pub fn callback(&self, body: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
         self.platform().call("Stream::callback", || {
             self.refuse_capture()?;
-            let (timeline, gate) = (self.timeline(), self.gate()?);
-            let fate: Arc<dyn ErrorState> = gate.clone();
+            let (timeline, flag) = (self.timeline(), self.flag()?);
+            let error_state: Arc<dyn ErrorState> = flag.clone();
             let mut usage = Usage::new();
-            gate.passed.add_to(usage.may_wait().depend_on(&fate));
+            flag.passed.add_to(usage.may_wait().depend_on(&error_state));
             let mut before = None;
             let number = timeline.submit(&usage, |state| {
                 if state.is_capturing() {
@@ -60,33 +63,39 @@ impl Stream {
                 let number = state.submitted;
                 let event = timeline.record_event(state)?;
                 let event = before.insert(self.queued_event(event, number - 1));
-                let wait = [WordOp::WaitAtLeast(gate.passed.address(0), number)];
+                let wait = [WordOp::WaitAtLeast(flag.passed.address(0), number)];
                 // SAFETY: `usage` keeps the word, and the notifier or the error path below sets it.
                 unsafe { timeline.platform.backend().word_ops(timeline.raw, &wait) }?;
-                let gate = gate.clone();
+                let flag = flag.clone();
                 let run = move |before: &Event| {
                     let outcome = before.outcome().map_err(|error| error.during("Stream::callback"));
                     if catch_unwind(AssertUnwindSafe(|| body(outcome))).is_err() {
-                        gate.has_panicked.store(true, Ordering::Release);
+                        flag.has_panicked.store(true, Ordering::Release);
                     }
-                    gate.passed.store(0, number);
+                    flag.passed.store(0, number);
                 };
                 // Still under the stream's lock, so that callbacks are watched in their order.
-                Ok(timeline.platform.callbacks().watch(event, None, run).map_err(|error| (error, number)))
+                Ok(timeline
+                    .platform
+                    .notifiers()
+                    .callbacks
+                    .watch(event, None, run)
+                    .map_err(|error| (error, number)))
             })?;
             number.map(drop).map_err(|(error, number)| {
-                gate.passed.store(0, number);
+                flag.passed.store(0, number);
                 error
             })
         })
     }
 
-    fn gate(&self) -> Result<Arc<Gate>> {
-        if let Some(gate) = self.gate_slot().lock().clone().filter(|gate| gate.check().is_ok()) {
-            return Ok(gate);
+    fn flag(&self) -> Result<Arc<CallbackFlag>> {
+        if let Some(flag) = self.callback_flag_slot().lock().clone().filter(|flag| flag.check().is_ok()) {
+            return Ok(flag);
         }
-        let gate = Arc::new(Gate { passed: HostWords::new(self.device(), 1)?, has_panicked: false.into() });
-        let _replaced = self.gate_slot().lock().replace(gate.clone());
-        Ok(gate)
+        let flag =
+            Arc::new(CallbackFlag { passed: HostWords::new(self.device(), 1)?, has_panicked: false.into() });
+        let _replaced = self.callback_flag_slot().lock().replace(flag.clone());
+        Ok(flag)
     }
 }

@@ -1,8 +1,12 @@
 //! Copies and fills between buffers.
 
-use crate::lifetime::Usage;
+use bytemuck::Pod;
+
+use crate::error::{Error, Result};
 use crate::raw::{Direction, Pattern};
-use crate::{AsView, AsViewMut, Error, Pod, Result, Stream, View};
+use crate::stream::queue::Stream;
+use crate::submit::usage::Usage;
+use crate::view::{AsView, AsViewMut, View};
 
 impl Stream {
     /// Queues a copy between two ranges of equal length. Each may be on any device, or pinned.
@@ -30,7 +34,7 @@ impl Stream {
             return Err(overlap());
         }
         let mut usage = Usage::new();
-        usage.touch(to).touch(from).cross_devices();
+        usage.touch(to).read(from).cross_devices();
         if to.is_pinned() && from.is_pinned() {
             self.check_usage(&usage)?;
             return self.copy_through_device(to, from);
@@ -86,10 +90,12 @@ impl Stream {
     }
 }
 
+/// The error for a copy whose ranges overlap.
 pub fn overlap() -> Error {
     Error::invalid("the source and the destination overlap; copy through another buffer")
 }
 
+/// Refuses a copy between ranges of these lengths unless they are equal.
 pub fn require_equal_lengths(to: usize, from: usize) -> Result<()> {
     if to == from {
         return Ok(());
@@ -99,6 +105,7 @@ pub fn require_equal_lengths(to: usize, from: usize) -> Result<()> {
     )))
 }
 
+/// The direction of a copy between these ranges.
 #[inline]
 pub fn direction(to: View<'_, u8>, from: View<'_, u8>) -> Direction {
     match (from.is_pinned(), to.is_pinned()) {

@@ -4,9 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::lifetime::{ErrorState, Recording, Timeline, TimelineState, Usage};
+use crate::error::{Error, ErrorKind, Result};
+use crate::platform::Platform;
 use crate::raw::RawEvent;
-use crate::{Error, ErrorKind, Platform, Result, Stream};
+use crate::stream::queue::Stream;
+use crate::submit::usage::Usage;
+use crate::timeline::error_state::{ErrorState, time_allowed};
+use crate::timeline::progress::{Timeline, TimelineState};
+use crate::timeline::recording::Recording;
 
 /// A point in a stream, which is reached when all work queued before it is done.
 ///
@@ -29,8 +34,7 @@ struct Mark {
     timeline: Arc<Timeline>,
     point: Point,
     timed: bool,
-    fates: Vec<Arc<dyn ErrorState>>,
-    timeout: Duration,
+    error_states: Vec<Arc<dyn ErrorState>>,
 }
 
 enum Point {
@@ -69,29 +73,22 @@ impl Stream {
         record: impl FnOnce(&Timeline, &mut TimelineState) -> Result<RawEvent>,
     ) -> Result<Event> {
         let timeline = self.timeline();
-        let (raw, point, fates) = timeline.submit(&Usage::new(), |state| {
+        let (raw, point, error_states) = timeline.submit(&Usage::new(), |state| {
             let point = match state.recording() {
                 Some(recording) => Point::Captured(recording.clone()),
                 None if state.is_capturing() => Point::Foreign,
                 None => Point::Queued(state.submitted),
             };
-            Ok((record(timeline, state)?, point, timeline.watchlist.fates()))
+            Ok((record(timeline, state)?, point, timeline.error_states.all()))
         })?;
-        Ok(Event(Arc::new(Mark {
-            raw,
-            timeline: timeline.clone(),
-            point,
-            timed,
-            fates,
-            timeout: self.timeout(),
-        })))
+        Ok(Event(Arc::new(Mark { raw, timeline: timeline.clone(), point, timed, error_states })))
     }
 
     /// Takes over an untimed event that was just recorded after the work `number`.
-    pub(super) fn queued_event(&self, raw: RawEvent, number: u64) -> Event {
+    pub(crate) fn queued_event(&self, raw: RawEvent, number: u64) -> Event {
         let (timeline, point) = (self.timeline().clone(), Point::Queued(number));
-        let fates = timeline.watchlist.fates();
-        Event(Arc::new(Mark { raw, timeline, point, timed: false, fates, timeout: self.timeout() }))
+        let error_states = timeline.error_states.all();
+        Event(Arc::new(Mark { raw, timeline, point, timed: false, error_states }))
     }
 
     /// Holds this stream's later work until `event` is reached. The host does not wait.
@@ -119,7 +116,9 @@ impl Stream {
                     let cause = "a capture cannot wait for an event from outside it; wait before the launch";
                     return Err(Error::new(ErrorKind::InvalidState, cause));
                 }
-                event.0.fates.iter().for_each(|fate| timeline.watchlist.add(fate, state.submitted));
+                event.0.error_states.iter().for_each(|error_state| {
+                    timeline.error_states.add(error_state, state.submitted, state.submitted)
+                });
                 // SAFETY: both are borrowed for the call.
                 unsafe { timeline.platform.backend().wait_event(timeline.raw, event.0.raw) }
             })
@@ -170,18 +169,16 @@ impl Event {
         self.0.raw.id
     }
 
-    pub(super) fn platform(&self) -> &Platform {
+    pub(crate) fn platform(&self) -> &Platform {
         &self.0.timeline.platform
     }
 
-    pub(super) fn timeout(&self) -> Duration {
-        // A team's own deadline goes first, as its error names the rank at fault.
-        let team_time = self.0.fates.iter().map(|fate| fate.timeout()).max().unwrap_or_default();
-        self.0.timeout.saturating_add(team_time)
+    pub(crate) fn timeout(&self) -> Duration {
+        time_allowed(self.0.timeline.timeout, &self.0.error_states)
     }
 
     /// Its stream, and the number of the last work before it.
-    pub(super) fn position(&self) -> Result<(&Arc<Timeline>, u64)> {
+    pub(crate) fn position(&self) -> Result<(&Arc<Timeline>, u64)> {
         let Point::Queued(number) = self.0.point else {
             let cause = "the event is part of a capture, so it is never reached; record one after the launch";
             return Err(Error::new(ErrorKind::InvalidState, cause));
@@ -190,7 +187,7 @@ impl Event {
     }
 
     /// Whether it is reached, or never will be. This does not count as the caller's wait.
-    pub(super) fn is_over(&self) -> bool {
+    pub(crate) fn is_over(&self) -> bool {
         // SAFETY: `self` owns the event.
         self.position()
             .and_then(|(timeline, number)| unsafe { timeline.peek(number, self.0.raw) })
@@ -198,9 +195,9 @@ impl Event {
     }
 
     /// How the work before an event that is over has ended. A failure is still reported to the next wait.
-    pub(super) fn outcome(&self) -> Result<()> {
+    pub(crate) fn outcome(&self) -> Result<()> {
         self.query()?;
-        self.0.fates.iter().try_for_each(|fate| fate.check())
+        self.0.error_states.iter().try_for_each(|error_state| error_state.check())
     }
 
     fn query(&self) -> Result<bool> {
@@ -216,11 +213,11 @@ impl Event {
     pub(crate) fn poll(&self) -> Result<bool> {
         let (reached, (_, number)) = (self.query()?, self.position()?);
         // After the query: work that gives up says so before it ends.
-        for fate in &self.0.fates {
-            fate.check().inspect_err(|_| self.0.timeline.watchlist.reported(fate))?;
+        for error_state in &self.0.error_states {
+            self.0.timeline.error_states.report(error_state)?;
         }
-        if reached && !self.0.fates.is_empty() {
-            self.0.timeline.watchlist.succeeded(number);
+        if reached && !self.0.error_states.is_empty() {
+            self.0.timeline.error_states.succeeded(number);
         }
         Ok(reached)
     }

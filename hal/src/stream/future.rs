@@ -4,9 +4,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::notifier::Ticket;
+use crate::error::{Error, Result};
 use crate::raw::Wait;
-use crate::{Error, Event, Result, Stream};
+use crate::stream::event::Event;
+use crate::stream::notifier::Ticket;
+use crate::stream::queue::Stream;
 
 /// What `event.await` and `(&stream).await` wait with. It ends as [`Event::synchronize`] does.
 ///
@@ -53,7 +55,7 @@ impl IntoFuture for &Stream {
 impl Reached {
     fn stop_watching(&mut self) {
         if let (Ok(event), Some(ticket)) = (&self.event, self.ticket.take()) {
-            event.platform().wakers().cancel(ticket);
+            event.platform().notifiers().wakers.cancel(ticket);
         }
     }
 }
@@ -83,7 +85,8 @@ impl Future for Reached {
                 platform.host().wait(wait, &mut || event.is_over());
                 waker.wake();
             } else {
-                *ticket = Some(platform.wakers().watch(event, Some(deadline), move |_| waker.wake())?);
+                *ticket =
+                    Some(platform.notifiers().wakers.watch(event, Some(deadline), move |_| waker.wake())?);
             }
             Ok(false)
         })?;

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::queue::during_capture;
-use crate::lifetime::{Held, Reach, Recorded, Recording, Usage, Uses};
-use crate::raw::{RawEvent, RawGraph};
-use crate::{Error, ErrorKind, Platform, Result, Stream};
+use crate::error::{Error, ErrorKind, Result};
+use crate::lifetime::held::Held;
+use crate::lock::{GRAPH, RankedMutex};
+use crate::platform::Platform;
+use crate::raw::{Backend, RawEvent, RawGraph, Release};
+use crate::stream::queue::{Stream, during_capture};
+use crate::submit::usage::Usage;
+use crate::timeline::recording::{Recorded, Recording};
 
 /// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
 ///
@@ -30,7 +32,7 @@ pub struct Graph(Held<Instance>);
 struct Instance {
     platform: Platform,
     /// Drivers do not let two threads launch one graph at once.
-    raw: Mutex<RawGraph>,
+    raw: RankedMutex<RawGraph, GRAPH>,
     recorded: Recorded,
 }
 
@@ -49,8 +51,9 @@ impl Stream {
     pub fn capture(&self, body: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         let recording = self.platform().call("Stream::capture", || {
             let timeline = self.timeline();
-            self.platform().keep_room_for_streams(timeline.raw.device);
-            let _no_frees = self.platform().cleanup().hold_frees(timeline.raw.device);
+            self.refuse_capture()?;
+            self.platform().maintain(timeline.raw.device)?;
+            let _not_quiet = timeline.activity.start_waiting_work();
             let mut state = timeline.state.lock();
             if self.is_capturing() {
                 return Err(during_capture());
@@ -59,7 +62,7 @@ impl Stream {
             // SAFETY: `self` keeps the stream.
             unsafe { self.platform().backend().begin_capture(timeline.raw) }?;
             let recording = Arc::new(Recording::default());
-            recording.admit(self);
+            recording.admit(timeline, self.clone());
             timeline.set_recording(&mut state, Some(recording.clone()));
             Ok(recording)
         })?;
@@ -74,18 +77,18 @@ impl Stream {
         let platform = self.platform();
         let (raw, recorded) = recording.finish(|| {
             // The backend may queue the graph's upload.
-            let _turn = self.timeline().turnstile.enter();
+            let _submitting = self.timeline().activity.lock_submission();
             // SAFETY: `self` keeps the stream.
             unsafe { platform.backend().end_capture(self.timeline().raw) }
         });
         Ok(Graph(Held::new(
             platform,
-            Instance { platform: platform.clone(), raw: Mutex::new(raw?), recorded },
+            Instance { platform: platform.clone(), raw: RankedMutex::new(raw?), recorded },
         )))
     }
 
     /// Waits for `event`, which was recorded in `recording`.
-    pub(super) fn join_capture(&self, recording: &Arc<Recording>, event: RawEvent) -> Result<()> {
+    pub(crate) fn join_capture(&self, recording: &Arc<Recording>, event: RawEvent) -> Result<()> {
         let refuse = |cause| Err(Error::new(ErrorKind::InvalidState, cause));
         let timeline = self.timeline();
         let mut state = timeline.state.lock();
@@ -98,7 +101,7 @@ impl Stream {
             }
             None => {
                 timeline.mark(&mut state)?;
-                if !recording.admit(self) {
+                if !recording.admit(timeline, self.clone()) {
                     return refuse(
                         "the event belongs to a capture that has ended; record one after the launch",
                     );
@@ -143,8 +146,8 @@ impl Drop for Instance {
     fn drop(&mut self) {
         let raw = *self.raw.get_mut();
         // SAFETY: `Held` drops this once the launches are done.
-        let destroy = move |backend: &dyn crate::raw::Backend| unsafe { backend.destroy_graph(raw) };
-        self.platform.free_after(Uses::default(), Reach::Device(raw.device), destroy);
+        let destroy = move |backend: &dyn Backend| unsafe { backend.destroy_graph(raw) };
+        self.platform.release(Release::Graph, raw.device, destroy);
     }
 }
 

@@ -1,18 +1,14 @@
 //! Streams and the work that goes on them.
 
-mod callback;
+pub(crate) mod alloc;
+pub(crate) mod callback;
 pub(crate) mod copy;
-mod crew;
-mod event;
-mod future;
-mod graph;
-mod lanes;
+pub(crate) mod event;
+pub(crate) mod future;
+pub(crate) mod graph;
 pub(crate) mod notifier;
-mod peer_copy;
-mod queue;
-mod transfer;
-
-pub use event::Event;
-pub use future::Reached;
-pub use graph::Graph;
-pub use queue::{Stream, StreamOptions};
+pub(crate) mod peer_copy;
+pub(crate) mod queue;
+pub(crate) mod shared;
+pub(crate) mod staging_threads;
+pub(crate) mod transfer;

@@ -8,17 +8,19 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::error::Result;
+use crate::platform::Platform;
 use crate::raw::{RawStream, Role, Wait};
-use crate::{Event, Platform, Result};
+use crate::stream::event::Event;
 
-const NAP: Duration = Duration::from_micros(250);
+const POLL_INTERVAL: Duration = Duration::from_micros(250);
 const SPIN: Duration = Duration::from_micros(100);
 /// How long the thread stays after its last event, so that a steady trickle does not restart it each time.
 const LINGER: Duration = Duration::from_millis(20);
 
 /// Names an entry. The entries of one stream sort together, in the order in which they are reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
+pub(crate) struct Ticket {
     stream: (RawStream, usize),
     number: u64,
     serial: u64,
@@ -28,6 +30,28 @@ struct Entry {
     event: Event,
     deadline: Option<Duration>,
     action: Box<dyn FnOnce(&Event) + Send>,
+}
+
+/// A platform's two notifiers, so that a slow callback delays no future.
+pub(crate) struct Notifiers {
+    pub wakers: Arc<Notifier>,
+    pub callbacks: Arc<Notifier>,
+}
+
+impl Platform {
+    /// Waits until all that has been dropped is back with the driver or in a cache, as a leak check needs.
+    #[track_caller]
+    pub fn settle(&self, timeout: Duration) -> Result<()> {
+        self.call("Platform::settle", || {
+            self.wait_for(&"dropped resources to be released", timeout, || {
+                Ok((self.notifiers().callbacks.is_idle() && self.has_released_all()).then_some(()))
+            })
+        })
+    }
+
+    pub(crate) fn notifiers(&self) -> Arc<Notifiers> {
+        self.extension(|| Notifiers { wakers: Notifier::new("waker"), callbacks: Notifier::new("callbacks") })
+    }
 }
 
 /// Runs actions when their events are over. Its thread exists only while there are some.
@@ -75,7 +99,7 @@ impl Notifier {
     }
 
     /// Runs `action` once `event` is reached or its device has failed, or at the deadline.
-    pub(super) fn watch(
+    pub(crate) fn watch(
         self: &Arc<Self>,
         event: &Event,
         deadline: Option<Duration>,
@@ -97,7 +121,7 @@ impl Notifier {
         Ok(ticket)
     }
 
-    pub(super) fn cancel(&self, ticket: Ticket) {
+    pub(crate) fn cancel(&self, ticket: Ticket) {
         // Bound, so that it drops outside the lock.
         let _entry = self.state.lock().remove(ticket);
     }
@@ -108,7 +132,8 @@ impl Notifier {
     }
 
     fn serve(&self, platform: &Platform) {
-        let (host, wait) = (platform.host(), Wait::idle(&"events to be reached", NAP).spinning(SPIN));
+        let (host, wait) =
+            (platform.host(), Wait::idle(&"events to be reached", POLL_INTERVAL).spinning(SPIN));
         loop {
             host.wait(wait.until(host.now() + LINGER), &mut || !self.is_idle());
             let mut state = self.state.lock();

@@ -8,9 +8,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::lifetime::{Place, Usage};
+use crate::device::Device;
+use crate::error::{ErrorKind, Result};
+use crate::lifetime::resource::Place;
 use crate::raw::{CopyEnd, Ordinal};
-use crate::{AsView, Device, Result, Stream, StreamOptions, View};
+use crate::stream::queue::{Stream, StreamOptions};
+use crate::submit::usage::Usage;
+use crate::view::{AsView, View};
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -26,14 +30,14 @@ fn end_of(view: View<'_, u8>) -> CopyEnd {
 impl Stream {
     /// The destination and the source, if there is something to copy and either belongs to another device.
     #[inline]
-    pub(super) fn ends_across_devices(&self, to: View<'_, u8>, from: View<'_, u8>) -> Option<[CopyEnd; 2]> {
+    pub(crate) fn ends_across_devices(&self, to: View<'_, u8>, from: View<'_, u8>) -> Option<[CopyEnd; 2]> {
         let (ends, own) = ([end_of(to), end_of(from)], self.device().ordinal());
         let is_foreign = |end: &CopyEnd| end.device.is_some_and(|device| device != own);
         (ends.iter().any(is_foreign) && !to.is_empty()).then_some(ends)
     }
 
     /// `usage` keeps both ranges, which are apart and hold `bytes` each.
-    pub(super) fn copy_across_devices(
+    pub(crate) fn copy_across_devices(
         &self,
         usage: &Usage<'_>,
         ends: [CopyEnd; 2],
@@ -74,7 +78,7 @@ fn decide_on_direct_copies(device: &Device, peer: Ordinal) -> Result<()> {
             backend.set_direct_copies(device.ordinal(), peer, false)?;
         }
         // A test that could not run, as inside a `NoGrowth` scope, is repeated at the next copy.
-        if outcome.is_err_and(|error| error.kind() != crate::ErrorKind::Timeout) {
+        if outcome.is_err_and(|error| error.kind() != ErrorKind::Timeout) {
             return Ok(());
         }
     }

@@ -7,10 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::callback::Gate;
-use crate::lifetime::{Timeline, Usage, Uses, log_failure};
-use crate::raw::{Backend, RawStream};
-use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Result};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result, log_failure};
+use crate::platform::{DEFAULT_TIMEOUT, Platform};
+use crate::raw::{Backend, Priority, RawStream};
+use crate::stream::callback::CallbackFlag;
+use crate::submit::usage::Usage;
+use crate::timeline::progress::Timeline;
+use crate::timeline::uses::Uses;
 
 /// A queue of work on one device, which runs in order and later.
 ///
@@ -28,16 +32,15 @@ use crate::{DEFAULT_TIMEOUT, Device, Error, ErrorKind, Platform, Priority, Resul
 /// ```
 #[derive(Clone)]
 pub struct Stream {
-    pub(super) device: Device,
-    pub(super) queue: Arc<Queue>,
+    pub(crate) device: Device,
+    pub(crate) queue: Arc<Queue>,
 }
 
-pub(super) struct Queue {
+pub(crate) struct Queue {
     timeline: Arc<Timeline>,
-    timeout: Duration,
-    gate: Mutex<Option<Arc<Gate>>>,
+    callback_flag: Mutex<Option<Arc<CallbackFlag>>>,
     /// The owner of a borrowed stream.
-    lender: Option<Box<dyn Any + Send + Sync>>,
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// How to make a stream. See [`Device::stream_with`].
@@ -94,6 +97,7 @@ impl Device {
     pub fn stream_with(&self, options: StreamOptions) -> Result<Stream> {
         let platform = self.platform();
         platform.call("Device::stream", || {
+            platform.maintain(self.ordinal())?;
             let raw = platform.backend().create_stream(self.ordinal(), options.priority)?;
             Ok(Stream::owning(self, raw, &options))
         })
@@ -109,13 +113,13 @@ impl Stream {
         Self::new(device, raw, options.timeout, None)
     }
 
-    /// Uses another library's stream, and drops `lender` in the end.
+    /// Uses another library's stream, and drops `owner` in the end.
     pub(crate) fn borrowing(
         device: &Device,
         raw: RawStream,
-        lender: Box<dyn Any + Send + Sync>,
+        owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Self> {
-        let stream = Self::new(device, raw, DEFAULT_TIMEOUT, Some(lender));
+        let stream = Self::new(device, raw, DEFAULT_TIMEOUT, Some(owner));
         stream.timeline().expose().map(|()| stream)
     }
 
@@ -123,12 +127,12 @@ impl Stream {
         device: &Device,
         raw: RawStream,
         timeout: Duration,
-        lender: Option<Box<dyn Any + Send + Sync>>,
+        owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Self {
-        let timeline = Timeline::new(device.platform(), raw);
+        let timeline = Timeline::new(device.platform(), raw, timeout);
         Self {
             device: device.clone(),
-            queue: Arc::new(Queue { timeline, timeout, gate: Mutex::default(), lender }),
+            queue: Arc::new(Queue { timeline, callback_flag: Mutex::default(), owner }),
         }
     }
 
@@ -200,12 +204,8 @@ impl Stream {
         &self.queue.timeline
     }
 
-    pub(super) fn gate_slot(&self) -> &Mutex<Option<Arc<Gate>>> {
-        &self.queue.gate
-    }
-
-    pub(crate) fn timeout(&self) -> Duration {
-        self.queue.timeout
+    pub(crate) fn callback_flag_slot(&self) -> &Mutex<Option<Arc<CallbackFlag>>> {
+        &self.queue.callback_flag
     }
 
     /// Refuses a call that a graph cannot hold, before the driver sees it and spoils the capture.
@@ -214,7 +214,7 @@ impl Stream {
     }
 }
 
-pub(super) fn during_capture() -> Error {
+pub(crate) fn during_capture() -> Error {
     Error::new(
         ErrorKind::InvalidState,
         "this cannot be captured in a graph; do it before or after the capture",
@@ -223,14 +223,14 @@ pub(super) fn during_capture() -> Error {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let (timeline, lender) = (self.timeline.clone(), self.lender.take());
+        let (timeline, owner) = (self.timeline.clone(), self.owner.take());
         let mut state = self.timeline.state.lock();
-        state.given_back = lender.is_some();
+        state.given_back = owner.is_some();
         let work = Uses::of(&timeline, state.submitted);
         drop(state);
         self.timeline.platform.after(work, move || {
             timeline.close();
-            if lender.is_none() {
+            if owner.is_none() {
                 // SAFETY: its work is done, and a closed timeline no longer uses the handle.
                 log_failure(unsafe { timeline.platform.backend().destroy_stream(timeline.raw) });
             }

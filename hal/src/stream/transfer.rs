@@ -3,12 +3,18 @@
 //! They go through pinned memory of ours. A driver's own staging can block with no deadline, and a slice
 //! that a device still used could not be handed back after a timeout.
 
+use bytemuck::Pod;
 use smallvec::SmallVec;
 
-use super::copy::require_equal_lengths;
-use super::crew::Crew;
-use crate::lifetime::Usage;
-use crate::{AsView, AsViewMut, Buffer, Error, ErrorKind, Event, Pinned, Pod, Result, Stream, View};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::buffer::Buffer;
+use crate::memory::pinned::Pinned;
+use crate::stream::copy::require_equal_lengths;
+use crate::stream::event::Event;
+use crate::stream::queue::Stream;
+use crate::stream::staging_threads::StagingThreads;
+use crate::submit::usage::Usage;
+use crate::view::{AsView, AsViewMut, View};
 
 const CHUNK: usize = 4 << 20;
 /// Chunks in flight, which bounds the pinned memory that one transfer holds.
@@ -47,7 +53,7 @@ impl Stream {
             let from = from.view();
             let mut values = bytemuck::allocation::try_zeroed_vec(from.len()).map_err(|()| {
                 let cause =
-                    format!("the host has no room for {} bytes; download in parts", from.size_in_bytes());
+                    format!("the host cannot allocate {} bytes; download in parts", from.size_in_bytes());
                 Error::new(ErrorKind::OutOfMemory, cause)
             })?;
             self.read(&mut values, &from)?;
@@ -79,7 +85,7 @@ impl Stream {
         let _span =
             (parts > 1).then(|| tracing::debug_span!("staged upload", bytes = values.len()).entered());
         let mut ring = self.staging(slots, values.len())?;
-        let mut crew = Crew::new(self.platform(), values.len());
+        let mut threads = StagingThreads::new(self.platform(), values.len());
         let send = |ring: &mut [Slot], index: usize| {
             let slot = &mut ring[index % slots];
             self.copy_bytes(to.slice(index * CHUNK..index * CHUNK + slot.memory.len())?, slot.memory.view())?;
@@ -90,11 +96,11 @@ impl Stream {
             let slot = &mut ring[index % slots];
             slot.await_copy()?;
             slot.memory.resize(part.len())?;
-            // SAFETY: the slot is sent only after the next call, and the crew is dropped before the ring.
-            unsafe { crew.advance(slot.memory.as_mut_slice()?, part) };
+            // SAFETY: the slot is sent only after the next call, and the threads are dropped before the ring.
+            unsafe { threads.advance(slot.memory.as_mut_slice()?, part) };
             index.checked_sub(1).map_or(Ok(()), |filled| send(&mut ring, filled))?;
         }
-        drop(crew);
+        drop(threads);
         parts.checked_sub(1).map_or(Ok(()), |last| send(&mut ring, last))
     }
 
@@ -112,14 +118,14 @@ impl Stream {
             self.record().map(|event| slot.copied = Some(event))
         };
         ring.iter_mut().try_for_each(&mut fetch)?;
-        // Earlier work may take long, and the crew would spin through it.
+        // Earlier work may take long, and the staging threads would spin through it.
         ring[0].await_copy()?;
-        let mut crew = Crew::new(self.platform(), values.len());
+        let mut threads = StagingThreads::new(self.platform(), values.len());
         for (index, part) in values.chunks_mut(CHUNK).enumerate() {
             let slot = &mut ring[index % slots];
             slot.await_copy()?;
-            // SAFETY: the slot is refilled only after the next call, and the crew is dropped before the ring.
-            unsafe { crew.advance(part, slot.memory.as_slice()?) };
+            // SAFETY: the slot is refilled only after the next call, and the threads are dropped before the ring.
+            unsafe { threads.advance(part, slot.memory.as_slice()?) };
             index.checked_sub(1).map_or(Ok(()), |emptied| fetch(&mut ring[emptied % slots]))?;
         }
         Ok(())

@@ -6,6 +6,6 @@ mod exit;
 mod housekeeping;
 mod lifetimes;
 mod spans;
+mod submit_lock;
 mod transfers;
 mod tuning;
-mod turns;

@@ -85,7 +85,7 @@ fn pinned_bytes(size: usize) -> usize {
 }
 
 fn host_words(size: usize) -> usize {
-    PAGE_WORDS * (1 + 3 * size)
+    PAGE_WORDS * (2 + 3 * size)
 }
 
 fn shared_bytes(size: usize) -> usize {
@@ -235,6 +235,12 @@ impl Control {
 
     pub fn flag(&self, set: FlagSet, from: usize, to: usize) -> PinnedWord<'_> {
         self.pinned_word(FLAGS + (set as usize * self.size + to) * self.size + from)
+    }
+
+    /// For the heap segment of this number: how many of its blocks ranks have dropped in all, and the generation
+    /// that was evicted last. Segments past the first 256 have none.
+    pub fn segment_words(&self, number: usize) -> Option<&[AtomicU64; 2]> {
+        self.page(self.size, 0).as_chunks().0.get(number)
     }
 
     /// Where `rank` says why it failed the team.

@@ -221,6 +221,10 @@ impl ErrorState for Health {
         self.peek().inspect_err(|_| self.control.report.mark_reported())
     }
 
+    fn peek(&self) -> Result<()> {
+        self.peek()
+    }
+
     fn is_abandoned(&self) -> bool {
         self.abandoned.load(Ordering::Acquire)
     }

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use symgpu_hal::internal::{PlatformInternals, Reach};
-use symgpu_hal::raw::RawPinned;
+use symgpu_hal::internal::PlatformInternals;
+use symgpu_hal::raw::{RawPinned, Release};
 use symgpu_hal::{Device, Error, ErrorKind, Platform, Result};
 
 use crate::errors::system;
@@ -203,10 +203,12 @@ impl Drop for SharedMemory {
         };
         region.uses().fetch_sub(1, Ordering::AcqRel);
         if !was_queued {
-            self.platform.free(Reach::Everywhere, move |backend| match region.leave_idle(Stage::Unpinned) {
-                // SAFETY: all work on the memory keeps its `SharedMemory`, and no new one can be made now.
-                true => unsafe { backend.unpin(region.device, region.pinned) },
-                false => Ok(()),
+            self.platform.release(Release::PinnedMemory, region.device, move |backend| {
+                match region.leave_idle(Stage::Unpinned) {
+                    // SAFETY: all work on the memory keeps its `SharedMemory`, and no new one can be made now.
+                    true => unsafe { backend.unpin(region.device, region.pinned) },
+                    false => Ok(()),
+                }
             });
         }
     }

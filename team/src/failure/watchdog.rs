@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use symgpu_hal::extend::ErrorState;
-use symgpu_hal::internal::{PlatformInternals, stop_if_exiting};
+use symgpu_hal::internal::{PlatformInternals, Reclaim, stop_if_exiting};
 use symgpu_hal::raw::{Address, Polling, Role, Wait};
 use symgpu_hal::{Error, ErrorKind, Platform, Result, Stream};
 
@@ -32,6 +32,7 @@ struct State {
     hung_up: Vec<bool>,
     records: WaitRecords,
     failed_at: Option<Duration>,
+    heap: Option<Weak<dyn Reclaim>>,
 }
 
 /// The thread owns nothing, so dropping this releases everything at once.
@@ -50,6 +51,7 @@ impl Watchdog {
             hung_up: vec![false; hosts.roster.members.len()],
             records: WaitRecords::new(hosts.health.clone(), service.clone()),
             failed_at: None,
+            heap: None,
         }))));
         let (platform, state) = (service.platform().clone(), watchdog.0.clone());
         let watch = if platform.host().takes_turns() { watch_simulated } else { watch };
@@ -61,6 +63,13 @@ impl Watchdog {
             exit::register(&hosts.health);
         }
         Ok(watchdog)
+    }
+
+    /// Has the thread unmap the segments of `heap` that ranks of other processes evict.
+    pub fn follow_evictions_of(&self, heap: Weak<dyn Reclaim>) {
+        if let Some(state) = &mut *self.0.lock() {
+            state.heap = Some(heap);
+        }
     }
 
     /// Makes known a segment that may hold signals, with the addresses of this rank's copy.
@@ -102,6 +111,7 @@ fn watch(platform: &Platform, state: &Mutex<Option<State>>) {
         let act = |state: &mut State| {
             state.health.control.publish_clock(state.health.rank, now);
             state.print_unreported_failure(now);
+            state.heap.iter().filter_map(Weak::upgrade).for_each(|heap| heap.follow_evictions());
             state.act(now)
         };
         let Some(wake_at) = state.lock().as_mut().map(act) else { return };

@@ -26,12 +26,32 @@ pub struct HeapUsage {
 
 #[derive(Default)]
 pub(crate) struct AllocatorState {
-    /// By number, with the alignment of their starts.
-    segments: Vec<Option<(Arc<Segment>, usize)>>,
+    /// By number.
+    pub slots: Vec<Slot>,
     free: FreeList,
     /// By place.
     live: BTreeMap<u64, Live>,
-    pub(crate) usage: HeapUsage,
+    pub usage: HeapUsage,
+    /// Whether this rank is in a collective call on the heap.
+    pub in_call: bool,
+    /// The numbers of the segments that this rank has evicted, and has not told the others of.
+    pub evictions: Vec<usize>,
+}
+
+/// A number that one segment after another has.
+#[derive(Default)]
+pub(crate) struct Slot {
+    /// `None` once it is [evicted](super::eviction), too.
+    pub segment: Option<Arc<Segment>>,
+    /// Zero while the number is unused.
+    bytes: usize,
+    /// The alignment of the segment's start.
+    align: usize,
+    /// Whether all ranks know that it is evicted.
+    is_evicted: bool,
+    /// How many segments have had this number, and how many blocks they have given out.
+    pub generation: u64,
+    pub blocks: u64,
 }
 
 struct Live {
@@ -52,15 +72,17 @@ impl AllocatorState {
         attached: bool,
         holders: usize,
     ) -> Option<(Arc<Segment>, u64)> {
-        let Self { segments, free, live, usage } = self;
+        let Self { slots, free, live, usage, .. } = self;
         let suits = |number: usize| {
-            segments[number]
-                .as_ref()
-                .is_some_and(|held| held.1 >= align && held.0.attachment().is_some() == attached)
+            let Slot { segment, align: start, .. } = &slots[number];
+            *start >= align
+                && segment.as_ref().is_some_and(|segment| segment.attachment().is_some() == attached)
         };
         let taken = bytes.next_multiple_of(ALIGNMENT);
         let place = free.take(taken, align, suits)?;
-        let segment = segments[segment_of(place)].clone()?.0;
+        let slot = &mut slots[segment_of(place)];
+        slot.blocks += 1;
+        let segment = slot.segment.clone()?;
         live.insert(place, Live { bytes, taken, address: segment.local() + offset_of(place), holders });
         usage.in_use += taken;
         usage.peak_in_use = usage.peak_in_use.max(usage.in_use);
@@ -70,8 +92,8 @@ impl AllocatorState {
 
     /// The segment of the live block that holds all of this range of the local copy.
     pub fn segment_holding(&self, local: Address, bytes: u64) -> Option<&Arc<Segment>> {
-        self.segments.iter().enumerate().find_map(|(number, held)| {
-            let (segment, _) = held.as_ref()?;
+        self.slots.iter().enumerate().find_map(|(number, slot)| {
+            let segment = slot.segment.as_ref()?;
             let offset =
                 local.checked_sub(segment.local()).filter(|&offset| offset < segment.bytes() as u64)?;
             let (_, live) = self.live.range(place(number, 0)..=place(number, offset as usize)).next_back()?;
@@ -79,7 +101,7 @@ impl AllocatorState {
         })
     }
 
-    /// Notes that one rank is done with a block, and returns its address if that was the last.
+    /// Notes that one rank is done with a block, and returns its address if that was the last and it is still mapped.
     pub(crate) fn retire(&mut self, place: u64) -> Option<Address> {
         let live = self.live.get_mut(&place)?;
         live.holders -= 1;
@@ -90,26 +112,42 @@ impl AllocatorState {
         self.free.give(place, live.taken);
         self.usage.in_use -= live.taken;
         self.usage.buffers -= 1;
-        Some(live.address)
+        self.slots[segment_of(place)].segment.as_ref().map(|_| live.address)
     }
 
     pub(crate) fn add(&mut self, segment: Arc<Segment>, align: usize) {
-        let number = self.segments.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.segments.push(None);
-            self.segments.len() - 1
+        let number = self.slots.iter().position(|slot| slot.bytes == 0).unwrap_or_else(|| {
+            self.slots.push(Slot::default());
+            self.slots.len() - 1
         });
-        self.free.give(place(number, 0), segment.bytes());
-        self.usage.reserved += segment.bytes();
+        let (slot, bytes) = (&mut self.slots[number], segment.bytes());
+        *slot = Slot {
+            segment: Some(segment),
+            bytes,
+            align,
+            is_evicted: false,
+            generation: slot.generation + 1,
+            ..*slot
+        };
+        self.free.give(place(number, 0), bytes);
+        self.usage.reserved += bytes;
         self.usage.segments += 1;
-        self.segments[number] = Some((segment, align));
     }
 
-    /// Drops the segments that hold no block, and returns their size.
-    pub(crate) fn trim(&mut self) -> usize {
+    /// Notes an eviction that all ranks have now been told of.
+    pub(crate) fn note_evicted(&mut self, number: usize) {
+        if let Some(slot) = self.slots.get_mut(number) {
+            (slot.segment, slot.is_evicted) = (None, true);
+        }
+    }
+
+    /// Drops the segments that hold no block, or only the evicted ones among them, and returns their size.
+    pub(crate) fn trim(&mut self, only_evicted: bool) -> usize {
         let before = self.usage.reserved;
-        for (number, slot) in self.segments.iter_mut().enumerate() {
-            if let Some((segment, _)) = slot.take_if(|held| self.free.take_segment(number, held.0.bytes())) {
-                self.usage.reserved -= segment.bytes();
+        for (number, slot) in self.slots.iter_mut().enumerate() {
+            if (slot.is_evicted || !only_evicted) && self.free.take_segment(number, slot.bytes) {
+                slot.segment = None;
+                self.usage.reserved -= std::mem::take(&mut slot.bytes);
                 self.usage.segments -= 1;
             }
         }

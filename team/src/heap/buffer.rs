@@ -8,6 +8,7 @@ use symgpu_hal::internal::{Allocation, Readable, SymmetricInternals, buffer_basi
 use symgpu_hal::raw::Address;
 use symgpu_hal::{Argument, AsView, Error, Pod, Result, Symmetric, View};
 
+use crate::heap::eviction::count_dropped_block;
 use crate::heap::free_list::offset_of;
 use crate::heap::membership::Membership;
 use crate::heap::segment::Segment;
@@ -46,7 +47,10 @@ pub(crate) struct Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.membership.retired.lock().extend(self.place);
+        if let Some(place) = self.place {
+            self.membership.retired.lock().push(place);
+            count_dropped_block(&self.membership.health.control, place);
+        }
     }
 }
 
@@ -57,7 +61,8 @@ impl<T: Pod> SymmetricBuffer<T> {
             (block.segment.handle(address), block.membership.health.control.platform.clone());
         let (device, bytes) = (block.segment.device, len * size_of::<T>());
         // SAFETY: the block keeps its segment mapped, and keeps its range from being handed out again.
-        let allocation = unsafe { Allocation::symmetric(&platform, handle, bytes, device, block) };
+        let allocation =
+            unsafe { Allocation::symmetric(&platform, address, handle.peer_offsets, bytes, device, block) };
         Self { allocation, len, handle, element: PhantomData }
     }
 

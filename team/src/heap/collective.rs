@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
-use parking_lot::Mutex;
 
 use symgpu_hal::extend::{ErrorState, Held, Usage};
 use symgpu_hal::internal::{PlatformInternals, ViewInternals, not_symmetric, size_in_bytes};
@@ -17,17 +16,19 @@ use symgpu_hal::{AsView, Error, ErrorKind, Platform, Result, Stream, View};
 
 use crate::control::agreement::{Call, Messages};
 use crate::errors::{require_equal, unreadable};
-use crate::heap::allocator::AllocatorState;
 use crate::heap::buffer::{Block, SymmetricBuffer};
-use crate::heap::free_list::{MAX_BYTES, MAX_SEGMENTS, offset_of, segment_of};
+use crate::heap::eviction::Allocator;
+use crate::heap::free_list::{MAX_BYTES, MAX_SEGMENTS, offset_of, place, segment_of};
 use crate::heap::membership::Membership;
-use crate::heap::segment::{Attachment, PAGE, Segment, SegmentFactory};
+use crate::heap::segment::{Attachment, MemoryWait, PAGE, Segment, SegmentFactory};
 
 const MAX_ALIGN: usize = 2 << 20;
 /// The heap doubles until its segments have this size.
 const MAX_GROWTH: usize = 256 << 20;
-/// How long a trim waits for the driver, which frees nothing while a kernel waits on the card.
-const TRIM_PATIENCE: Duration = Duration::from_millis(500);
+/// The offset that makes a retired place stand for the eviction of its segment. No block has it.
+const EVICTED: usize = MAX_BYTES;
+/// How long a trim waits for a driver that frees nothing while a kernel waits.
+const TRIM_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How to allocate a symmetric buffer. See [`Team::alloc_with`](crate::Team::alloc_with). All ranks pass the same options.
 #[derive(Clone, Copy, Debug, Default)]
@@ -162,7 +163,7 @@ fn settle(asks: &[Ask<'_>]) -> Result<usize> {
 /// One rank's end of a heap. Its methods are steps of a collective call.
 pub(crate) struct Heap {
     pub factory: SegmentFactory,
-    pub allocator: Arc<Mutex<AllocatorState>>,
+    pub allocator: Arc<Allocator>,
     pub membership: Held<Membership>,
     /// Whether some rank's backend checks programs.
     pub inspected: bool,
@@ -222,6 +223,7 @@ impl Heap {
     }
 
     pub fn trim(&self, call: &Call<'_>) -> Result<usize> {
+        let _in_call = self.allocator.enter_call();
         let exchanged = self.exchange_requests(call, Ok(Request::default()), "");
         call.conclude(exchanged.and_then(|_| self.release_free_segments(&call.on_node())))
     }
@@ -243,11 +245,11 @@ impl Heap {
     }
 
     fn release_free_segments(&self, call: &Call<'_>) -> Result<usize> {
-        let released = self.allocator.lock().trim();
+        let released = self.allocator.lock().trim(false);
         if released > 0 {
             // The memory is free only when every rank has let go of it.
             call.agree(Ok(()))?;
-            self.platform().await_frees(TRIM_PATIENCE);
+            self.platform().await_frees(TRIM_TIMEOUT);
             call.agree(Ok(()))?;
         }
         Ok(released)
@@ -257,6 +259,8 @@ impl Heap {
     fn exchange_requests(&self, call: &Call<'_>, request: Result<Request>, element: &str) -> Result<usize> {
         let retired = &self.membership.retired;
         self.platform().collect();
+        let evictions = std::mem::take(&mut self.allocator.lock().evictions);
+        retired.lock().extend(evictions.into_iter().map(|number| place(number, EVICTED)));
         let mut brought = 0;
         let message = request.map(|request| {
             let retired = retired.lock();
@@ -274,11 +278,14 @@ impl Heap {
         retired.lock().drain(..brought);
         let mut heap = self.allocator.lock();
         for place in asks.iter().flat_map(|ask| ask.retired.chunks_exact(8)).map(pod_read_unaligned) {
-            // Not at the drop: until now, a peer was free to put into it.
-            if let Some(address) = heap.retire(place) {
+            if offset_of(place) == EVICTED as u64 {
+                heap.note_evicted(segment_of(place));
+            } else if let Some(address) = heap.retire(place) {
+                // Not at the drop: until now, a peer was free to put into it.
                 self.platform().inspect(|inspector| inspector.retire(address));
             }
         }
+        heap.trim(true);
         settle(&asks)
     }
 
@@ -289,6 +296,7 @@ impl Heap {
         arena: Option<&dyn Arena>,
     ) -> Result<SymmetricBuffer<T>> {
         let align = request.as_ref().map_or(ALIGNMENT, |request| request.align as usize);
+        let _in_call = self.allocator.enter_call();
         let len = self.exchange_requests(call, request, type_name::<T>())?;
         let call = &call.on_node();
         let (bytes, membership) = (len * size_of::<T>(), self.membership.clone());
@@ -303,7 +311,17 @@ impl Heap {
             {
                 break found;
             }
-            self.grow(call, bytes, align.max(PAGE), arena)?;
+            match self.grow(call, bytes, align.max(PAGE), arena) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    // The work on dropped buffers may have ended while the ranks waited for memory.
+                    let has_retired = !membership.retired.lock().is_empty();
+                    if !call.gather(Ok(has_retired))?.contains(&true) {
+                        return Err(error);
+                    }
+                    self.exchange_requests(call, Ok(Request::default()), "")?;
+                }
+                grown => grown?,
+            }
         };
         let buffer = SymmetricBuffer::new(Block { segment, membership, place: Some(place), align }, len);
         self.platform().inspect(|inspector| inspector.claim(buffer.view().address(), bytes, None));
@@ -322,11 +340,15 @@ impl Heap {
         }
         let generous = bytes.max(usage.reserved.min(MAX_GROWTH));
         let step = arena.map_or(PAGE, Arena::granularity);
-        let segment = match self.factory.segment(call, generous, align, step) {
+        let segment = match self.factory.segment(call, generous, align, step, MemoryWait::default()) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.membership.health.check()?;
                 self.release_free_segments(call)?;
-                self.factory.segment(call, bytes, align, step)
+                let usage = self.allocator.lock().usage;
+                // The other ranks wait for this one meanwhile, within the whole timeout.
+                let timeout = self.membership.health.timeout() / 2;
+                let wait = MemoryWait { timeout, free_in_heap: usage.reserved - usage.in_use };
+                self.factory.segment(call, bytes, align, step, wait)
             }
             other => other,
         };

@@ -9,7 +9,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::control::health::Health;
 use crate::failure::watchdog::Watchdog;
-use crate::heap::allocator::AllocatorState;
+use crate::heap::eviction::Allocator;
 use crate::heap::segment::Segment;
 
 /// What lives while this rank can still do something for its peers: through a handle, a buffer, work or a graph.
@@ -32,7 +32,7 @@ impl Drop for Membership {
 #[derive(Clone)]
 pub(crate) struct KeepAlive {
     pub membership: Held<Membership>,
-    pub allocator: Arc<Mutex<AllocatorState>>,
+    pub allocator: Arc<Allocator>,
 }
 
 impl KeepAlive {

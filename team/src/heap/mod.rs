@@ -3,6 +3,7 @@
 pub(crate) mod allocator;
 pub(crate) mod buffer;
 pub(crate) mod collective;
+pub(crate) mod eviction;
 pub(crate) mod free_list;
 pub(crate) mod interconnect;
 pub(crate) mod membership;

@@ -2,11 +2,14 @@
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use symgpu_hal::extend::{ErrorState, SymmetricHandle, Usage};
-use symgpu_hal::internal::{ErrorInternals, EventInternals, PlatformInternals, Reach, StreamInternals};
-use symgpu_hal::raw::{Address, Exported, Pattern, RawSegment, Sharing};
-use symgpu_hal::{AsView, Buffer, Device, Error, ErrorKind, NoGrowth, Platform, Result, Stream};
+use symgpu_hal::internal::{
+    DeviceInternals, ErrorInternals, EventInternals, PlatformInternals, StreamInternals,
+};
+use symgpu_hal::raw::{Address, Exported, Pattern, RawSegment, Release, Sharing};
+use symgpu_hal::{AsView, Buffer, Device, Error, NoGrowth, Platform, Result, Stream};
 
 use crate::control::agreement::{Call, IpcHandle};
 use crate::control::health::Health;
@@ -60,17 +63,11 @@ impl Mapping {
         Ok(Arc::new(Self { physical, device, address }))
     }
 
-    fn create(device: &Device, bytes: usize, sharing: Sharing) -> Result<Arc<Self>> {
+    fn create(device: &Device, bytes: usize, sharing: Sharing, wait: MemoryWait) -> Result<Arc<Self>> {
         let platform = device.platform();
         let create = || platform.backend().create_segment(device.ordinal(), bytes, sharing);
-        let raw = create().or_else(|error| match error.kind() {
-            // What is cached, or dropped and not yet freed, may make the difference.
-            ErrorKind::OutOfMemory => {
-                device.trim();
-                create()
-            }
-            _ => Err(error),
-        });
+        let raw =
+            device.with_reclaim(bytes, bytes.saturating_sub(wait.free_in_heap).max(1), wait.timeout, create);
         Self::new(Physical::new(platform, raw?, bytes), device)
     }
 
@@ -91,7 +88,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let (physical, device, address) = (self.physical.clone(), self.device, self.address);
-        self.physical.backing.platform.free(Reach::Everywhere, move |backend| {
+        self.physical.backing.platform.release(Release::Segment, device, move |backend| {
             // SAFETY: work that uses a mapping keeps its `Segment`.
             unsafe { backend.unmap_segment(physical.backing.raw, physical.bytes, device, address) }
         });
@@ -102,7 +99,8 @@ impl Drop for Backing {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: each mapping and binding kept this until it was undone.
-        self.platform.free(Reach::Everywhere, move |backend| unsafe { backend.release_segment(raw) });
+        self.platform
+            .release(Release::Segment, raw.device, move |backend| unsafe { backend.release_segment(raw) });
     }
 }
 
@@ -173,6 +171,14 @@ pub(crate) struct Segment {
     _atomic_lock: Option<Arc<Buffer<u64>>>,
 }
 
+/// How long a new segment waits for memory that is on its way back, if the device has none. The default is not at all.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MemoryWait {
+    pub timeout: Duration,
+    /// With these bytes, less than a whole segment coming free may be enough for the caller.
+    pub free_in_heap: usize,
+}
+
 /// What it takes to make segments on one rank.
 pub(crate) struct SegmentFactory {
     pub service: Arc<Stream>,
@@ -187,7 +193,14 @@ pub(crate) struct SegmentFactory {
 impl SegmentFactory {
     /// Makes a segment of at least `bytes`, in steps of `step`, that starts at a multiple of `align`. All ranks
     /// pass the same.
-    pub fn segment(&self, call: &Call<'_>, bytes: usize, align: usize, step: usize) -> Result<Segment> {
+    pub fn segment(
+        &self,
+        call: &Call<'_>,
+        bytes: usize,
+        align: usize,
+        step: usize,
+        wait: MemoryWait,
+    ) -> Result<Segment> {
         let (device, rank) = (self.service.device(), self.health.rank);
         let padding = align.saturating_sub(PAGE);
         let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
@@ -199,7 +212,7 @@ impl SegmentFactory {
             let export = |own: &Mapping| unsafe {
                 device.platform().backend().export_segment(own.physical.backing.raw)
             };
-            let create = || Mapping::create(device, whole, sharing);
+            let create = || Mapping::create(device, whole, sharing, wait);
             exchange(call, whole, create, export, |peer| Mapping::of_peer(peer, device, whole))?
                 .map(Copies::Device)
         };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use symgpu_hal::internal::{PlatformInternals, Reach};
-use symgpu_hal::raw::{Address, RawMulticast, Sharing};
+use symgpu_hal::internal::PlatformInternals;
+use symgpu_hal::raw::{Address, RawMulticast, Release, Sharing};
 use symgpu_hal::{Error, Platform, Result};
 
 use crate::control::agreement::{Call, IpcHandle};
@@ -125,7 +125,7 @@ impl Drop for Binding {
         let Self { bytes, address, .. } = *self;
         let (group, backing) = (self.group.clone(), self.backing.clone());
         // SAFETY: the calls repeat those that succeeded, and work that uses the group keeps the segment.
-        self.group.platform.free(Reach::Everywhere, move |backend| unsafe {
+        self.group.platform.release(Release::Multicast, backing.raw.device, move |backend| unsafe {
             let segment = backing.raw;
             let unmapped =
                 address.map_or(Ok(()), |at| backend.unmap_multicast(group.raw, bytes, segment.device, at));
@@ -138,6 +138,8 @@ impl Drop for Group {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: each binding kept this until it was undone.
-        self.platform.free(Reach::Everywhere, move |backend| unsafe { backend.release_multicast(raw) });
+        self.platform.release(Release::Multicast, raw.device, move |backend| unsafe {
+            backend.release_multicast(raw)
+        });
     }
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use symgpu_hal::extend::{ErrorState, Held, HostWords, Usage};
 use symgpu_hal::internal::{
-    EventInternals, HostWordsInternals, PlatformInternals, Reach, StreamInternals, log_failure,
+    EventInternals, HostWordsInternals, PlatformInternals, StreamInternals, log_failure,
 };
-use symgpu_hal::raw::{Backend, RawMessage, RawNetwork, Role, Wait, WordOp};
+use symgpu_hal::raw::{Backend, RawMessage, RawNetwork, Release, Role, Wait, WordOp};
 use symgpu_hal::{AsView, Buffer, Device, Error, ErrorKind, Platform, Result, Stream};
 
 use crate::control::health::Health;
@@ -192,6 +192,6 @@ impl Drop for Network {
         let raw = self.raw;
         // SAFETY: work and graphs that use the network keep this.
         let close = move |backend: &dyn Backend| unsafe { backend.close_network(raw) };
-        self.platform.free(Reach::Device(raw.device), close);
+        self.platform.release(Release::Network, raw.device, close);
     }
 }

@@ -1,11 +1,12 @@
 //! The hardware queues of one GPU, for which its ranks and their DMA engines compete.
 
+use std::any::Any;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
 use parking_lot::Mutex;
-use symgpu_hal::internal::StreamInternals;
+use symgpu_hal::internal::{DeviceInternals, StreamInternals};
 use symgpu_hal::{Device, Error, ErrorKind, Priority, Result, Stream, StreamOptions};
 
 /// One for each device.
@@ -23,6 +24,7 @@ struct Queues {
 pub(crate) struct Reservation {
     queues: Arc<Queues>,
     count: u32,
+    _user: Box<dyn Any + Send + Sync>,
 }
 
 impl Reservation {
@@ -41,7 +43,7 @@ impl Reservation {
             return Err(Error::new(ErrorKind::LimitExceeded, cause));
         }
         *taken += count;
-        Ok(Self { queues: queues.clone(), count })
+        Ok(Self { queues: queues.clone(), count, _user: device.add_queue_user() })
     }
 
     pub fn count(&self) -> u32 {

@@ -22,10 +22,11 @@ use crate::control::block::Control;
 use crate::control::health::Health;
 use crate::errors::renumber;
 use crate::heap::collective::Heap;
+use crate::heap::eviction::Allocator;
 use crate::heap::segment::{PAGE, least_common_multiple};
 use crate::id::TeamId;
 use crate::member::{Member, Roster};
-use crate::options::TeamOptions;
+use crate::options::{NodeTransport, TeamOptions};
 use crate::shared_gpu::reservation::{Reservation, service_stream};
 use crate::team::handle::{Rank, Team};
 use crate::team::initialise::initialise;
@@ -104,11 +105,17 @@ impl TeamBuilder<'_, '_> {
         let hosts = HostCollectives::new(health.clone(), Arc::new(roster), Arc::new(mesh));
         let granularity = all.iter().map(|rank| rank.granularity).fold(PAGE, least_common_multiple);
         let (factory, membership) = initialise(&hosts, service, granularity, options, may_spin)?;
+        let device = factory.service.device();
+        let allocator = Allocator::new(health.control.clone(), device.ordinal());
+        if factory.interconnect.transport == NodeTransport::Peer {
+            device.add_heap(Arc::downgrade(&allocator) as _);
+            membership.watchdog.follow_evictions_of(Arc::downgrade(&allocator) as _);
+        }
         let inspected = all.iter().any(|rank| rank.inspected);
         Ok(Team(
             Arc::new(Rank {
                 hosts,
-                heap: Heap { factory, allocator: Arc::default(), membership, inspected },
+                heap: Heap { factory, allocator, membership, inspected },
                 error_state: health,
                 barriers: Serial::new(),
                 survivor_calls: Default::default(),
@@ -140,7 +147,7 @@ impl TeamBuilder<'_, '_> {
             stream_waits: options.stream_waits,
         };
         Preload::run_all(device);
-        device.expect_ranks();
+        device.expect_ranks()?;
         Ok((service_stream(device)?, introduction))
     }
 

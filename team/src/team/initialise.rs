@@ -11,7 +11,7 @@ use crate::control::agreement::{Call, HostCollectives};
 use crate::failure::watchdog::Watchdog;
 use crate::heap::interconnect::{Interconnect, test_peer_access};
 use crate::heap::membership::Membership;
-use crate::heap::segment::{PAGE, Segment, SegmentFactory};
+use crate::heap::segment::{MemoryWait, PAGE, Segment, SegmentFactory};
 use crate::options::{NodeTransport, TeamOptions};
 use crate::team::extend::TeamHandle;
 
@@ -58,7 +58,7 @@ fn create_state(call: &Call<'_>, factory: &mut SegmentFactory) -> Result<Arc<Seg
     // After the barriers come a ticket of the atomic lock and a word for the test, for each rank.
     let test_offset = 8 * (GRID_WORDS + BARRIER_SLOTS * size + size);
     let bytes = test_offset + 8 * size;
-    let state = Arc::new(factory.segment(call, bytes, PAGE, PAGE)?);
+    let state = Arc::new(factory.segment(call, bytes, PAGE, PAGE, MemoryWait::default())?);
     stream.platform().inspect(|inspector| {
         inspector.claim(state.local(), bytes, None);
         inspector.label_memory(state.local(), "the team's barriers");

@@ -9,7 +9,6 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(2, a_graph_s_memory_is_reused_only_after_it),
         on_device!(3, trimming_empties_the_cache),
         on_device!(3, an_uncached_scope_bypasses_the_cache),
-        on_device!(4, running_out_trims_and_tries_again),
         on_device!(5, random_work_on_four_streams_stays_flat),
     ]
 }
@@ -86,16 +85,6 @@ fn an_uncached_scope_bypasses_the_cache(cx: &Context) -> Verdict {
     assert_eq!((usage.in_use, usage.cached, usage.driver_allocations), (SIZE - 1, SIZE, 2));
     drop(exact);
     assert_eq!((device.memory_usage().in_use, device.memory_usage().cached), (0, SIZE));
-    Ok(())
-}
-
-fn running_out_trims_and_tries_again(cx: &Context) -> Verdict {
-    cx.platform().settle(PATIENCE)?;
-    let (device, tenth) = (cx.device(), cx.device().free_memory()? as usize / 10);
-    drop(device.alloc::<u8>(5 * tenth)?);
-    assert!(device.memory_usage().cached >= 5 * tenth);
-    let _larger = device.alloc::<u8>(6 * tenth)?;
-    assert_eq!(device.memory_usage().cached, 0);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The cases of `docs/contract/failure.md`.
 
+mod pinned;
 mod processes;
 
 use super::signal::waits::COMPARISONS;
@@ -19,6 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
         both_ways!(5, a_killed_rank_is_named_within_a_second, ranks(3).processes().destructive()),
         both_ways!(7, a_replay_follows_the_current_timeout, ranks(2).expects_timeouts()),
         both_ways!(12, a_wait_can_have_its_own_timeout, ranks(2).expects_timeouts()),
+        pinned::cases(),
         processes::cases(),
     ]
     .concat();

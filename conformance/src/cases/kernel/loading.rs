@@ -13,6 +13,9 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(8, queued_work_keeps_its_module),
         on_device!(9, a_first_launch_releases_a_waiting_kernel),
         on_device!(9, a_first_launch_with_a_large_stack_releases_a_waiting_kernel),
+        on_device!(11, ptx_that_is_loaded_already_needs_no_wait),
+        on_device!(11, each_load_has_its_own_variables),
+        on_device!(11, a_load_behind_another_rank_fails_soon).expects_timeouts(),
     ]
 }
 
@@ -122,4 +125,45 @@ fn release_a_waiting_kernel(cx: &Context, name: &str) -> Verdict {
     // SAFETY: the kernel writes one word.
     unsafe { b.launch(&raiser, Launch::new(1, 1), &[&flag]) }?;
     expect_same(&a.download(&seen)?, &[1])
+}
+
+fn ptx_that_is_loaded_already_needs_no_wait(cx: &Context) -> Verdict {
+    let (_first, side) = (cx.device().load_ptx(PROBES.ptx)?, cx.stream()?);
+    let _hold = Hold::new(&side)?;
+    steps_once(cx, Step::load(cx.device())?)
+}
+
+fn each_load_has_its_own_variables(cx: &Context) -> Verdict {
+    const COUNTER: &str = ".version 7.0\n.target sm_70\n.address_size 64\n.global .u32 calls;
+        .visible .entry count(.param .u64 to) {
+            .reg .u64 %to; .reg .u32 %old;
+            ld.param.u64 %to, [to]; atom.global.add.u32 %old, [calls], 1; st.u32 [%to], %old; ret;
+        }";
+    let (stream, side, platform) = (cx.stream()?, cx.stream()?, cx.platform().clone());
+    let (first, earlier_calls) = (cx.device().load_ptx(COUNTER)?.kernel("count")?, stream.zeros::<u32>(1)?);
+    let hold = Hold::new(&side)?;
+    let late = Task::spawn(cx.platform(), move || {
+        platform.sleep(Duration::from_millis(50));
+        hold.release();
+        Ok(())
+    })?;
+    for kernel in [first, cx.device().load_ptx(COUNTER)?.kernel("count")?] {
+        // SAFETY: the kernel writes one word.
+        unsafe { stream.launch(&kernel, Launch::new(1, 1), &[&earlier_calls]) }?;
+        expect_same(&stream.download(&earlier_calls)?, &[0])?;
+    }
+    late.join()
+}
+
+fn a_load_behind_another_rank_fails_soon(cx: &Context) -> Verdict {
+    let rank = |team: Team| -> Verdict {
+        let stream = cx.stream()?;
+        let _hold = (team.rank() == 0).then(|| Hold::new(&stream)).transpose()?;
+        team.host_barrier()?;
+        let refused = (team.rank() == 1).then(|| PROBES.load(team.device()).fails_with(ErrorKind::Timeout));
+        team.host_barrier()?;
+        refused.transpose()?.map_or(Ok(()), |error| error.mentions(&["10s", "load modules"]))
+    };
+    let options = cx.team_options().devices([cx.device().ordinal()]);
+    options.threads(cx.platform(), 2, |team| Ok(rank(team)))?.into_iter().collect()
 }

@@ -2,9 +2,6 @@
 
 mod words;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use super::kernel::probes::Step;
 use crate::author::*;
 
@@ -17,9 +14,10 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(2, no_kernel_overtakes_a_hold),
         on_device!(3, work_starts_with_no_further_call),
         on_device!(4, a_held_stream_holds_up_no_other),
-        on_device!(4, streams_that_start_together_hold_up_no_other),
+        on_device!(4, ranks_that_start_together_hold_up_no_other),
         on_device!(4, a_full_stream_holds_up_no_other),
         on_device!(4, priorities_order_nothing),
+        on_device!(2, a_full_stream_keeps_its_timeout).expects_timeouts(),
         on_device!(5, synchronize_waits_for_all_work),
         on_device!(5, a_wait_times_out_and_can_be_repeated).expects_timeouts(),
         on_device!(6, a_dropped_stream_finishes_its_work),
@@ -128,29 +126,28 @@ fn a_held_stream_holds_up_no_other(cx: &Context) -> Verdict {
 }
 
 /// A driver may choose a stream's hardware queue when it gets work, and two threads' choices can collide.
-fn streams_that_start_together_hold_up_no_other(cx: &Context) -> Verdict {
-    let count = cx.device().info().hardware_queues.min(6) as usize;
-    for _ in 0..cx.scale(1, 100) {
-        let ready = Arc::new(AtomicUsize::new(0));
-        let start = |_| {
-            let (stream, mut buffer, ready) = (cx.stream()?, cx.device().alloc::<u32>(64)?, ready.clone());
-            Task::spawn(cx.platform(), move || {
-                ready.fetch_add(1, Ordering::Relaxed);
-                let all_ready = || Ok((ready.load(Ordering::Relaxed) == count).then_some(()));
-                stream.platform().wait_for(&"the other threads", PATIENCE, all_ready)?;
-                stream.fill(&mut buffer, 1)?;
-                let hold = Hold::new(&stream)?;
-                stream.fill(&mut buffer, 2)?;
-                Ok((hold, Marker::new(&stream)?))
-            })
-        };
-        let tasks = (0..count).map(start).collect::<Verdict<Vec<_>>>()?;
-        for (hold, end) in tasks.into_iter().map(Task::join).collect::<Verdict<Vec<_>>>()? {
-            hold.release();
-            end.wait()?;
+fn ranks_that_start_together_hold_up_no_other(cx: &Context) -> Verdict {
+    let ranks = cx.device().info().hardware_queues.min(6) as usize;
+    let rank = |team: Team| -> Verdict {
+        for _ in 0..cx.scale(1, 100) {
+            let (stream, mut buffer) = (cx.stream()?, cx.device().alloc::<u32>(64)?);
+            team.host_barrier()?;
+            stream.fill(&mut buffer, 1)?;
+            let mut hold = Some(Hold::new(&stream)?);
+            stream.fill(&mut buffer, 2)?;
+            let end = Marker::new(&stream)?;
+            for turn in 0..ranks {
+                team.host_barrier()?;
+                if let Some(hold) = hold.take_if(|_| turn == team.rank()) {
+                    hold.release();
+                    end.wait()?;
+                }
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    };
+    let options = cx.team_options().devices([cx.device().ordinal()]);
+    options.threads(cx.platform(), ranks, |team| Ok(rank(team)))?.into_iter().collect()
 }
 
 /// Past a driver's limit, the call that queues on a held stream blocks.
@@ -233,4 +230,19 @@ fn streams_are_made_and_dropped_again_and_again(cx: &Context) -> Verdict {
     }
     last.synchronize()?;
     expect_same(&cx.stream()?.download(&buffer)?, &values)
+}
+
+fn a_full_stream_keeps_its_timeout(cx: &Context) -> Verdict {
+    if cx.platform().backend().inspector().is_some() {
+        return skip("a simulator's queues have no end");
+    }
+    let stream = cx.device().stream_with(StreamOptions::new().timeout(Duration::from_millis(500)))?;
+    let (mut word, mut queued) = (stream.zeros::<u32>(1)?, 0);
+    let hold = Hold::new(&stream)?;
+    let outcome = (1..2000).try_for_each(|value| stream.fill(&mut word, value).map(|()| queued = value));
+    outcome.fails_with(ErrorKind::Timeout)?.mentions(&["500ms", "full stream"])?;
+    hold.release();
+    assert!(queued >= 511, "only {queued} pieces were queued");
+    cx.pause();
+    expect_same(&stream.download(&word)?, &[queued])
 }

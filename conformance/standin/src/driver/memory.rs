@@ -114,6 +114,10 @@ impl Call {
         }
     }
 
+    pub fn is_plain_allocation(self, address: Address) -> Reply<bool> {
+        Ok(range_of(address, 1)?.origin == Origin::Device)
+    }
+
     pub fn memory_figures(self) -> Reply<(usize, usize)> {
         let device = self.current()?;
         Ok((MOCK.free_memory(device)? as usize, self.info(device as i32)?.total_memory as usize))

@@ -95,7 +95,7 @@ fn an_unknown_status() {
         rig::fail(by_vendor(driver, "cuInit", "hipInit"), 1, -7);
         expect(driver.load(), ErrorKind::Unavailable, &["Init", "unknown status -7"]);
         let backend = driver.load().unwrap();
-        let call = by_vendor(driver, "cuMemAlloc_v2", "hipMalloc");
+        let call = by_vendor(driver, "cuMemCreate", "hipMalloc");
         rig::fail(call, 1, 54_321);
         let error = expect(backend.allocate(0, 256), ErrorKind::Driver, &[call, "unknown status"]);
         assert_eq!(error.vendor_code(), Some(54_321));

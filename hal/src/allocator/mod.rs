@@ -1,0 +1,8 @@
+//! The caching allocator of device and pinned memory.
+
+pub(crate) mod allocation;
+pub(crate) mod policy;
+pub(crate) mod pool;
+pub(crate) mod reclaim;
+pub(crate) mod spin_lock;
+pub(crate) mod unfreed;

@@ -1,0 +1,117 @@
+//! A device, and the one record that all its users share.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::allocator::pool::{Pool, Space};
+use crate::error::{Error, Result};
+use crate::platform::{Extensions, Platform};
+use crate::raw::{DeviceInfo, Link, Ordinal};
+
+/// One GPU. Clones are cheap, and what was made on it keeps working after the last clone is dropped.
+#[derive(Clone)]
+pub struct Device(Arc<DeviceState>);
+
+struct DeviceState {
+    platform: Platform,
+    ordinal: Ordinal,
+    info: DeviceInfo,
+    device_pool: Arc<Pool>,
+    pinned_pool: Arc<Pool>,
+    extensions: Extensions,
+}
+
+/// The devices of a platform that are open, by ordinal.
+struct OpenDevices(Vec<Mutex<Weak<DeviceState>>>);
+
+impl Platform {
+    /// Opens a device. Opening it again gives the same one, with the same caches.
+    #[track_caller]
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        self.call("Platform::device", || {
+            let (name, count) = (self.name(), self.device_count());
+            let open = self.extension(|| OpenDevices((0..count).map(|_| Mutex::default()).collect()));
+            let Some(slot) = open.0.get(ordinal) else {
+                return Err(Error::invalid(format!(
+                    "there is no device {ordinal}: the {name} backend sees {count}, numbered from 0"
+                )));
+            };
+            let mut slot = slot.lock();
+            if let Some(state) = slot.upgrade() {
+                return Ok(Device(state));
+            }
+            let _span = tracing::debug_span!("open a device", ordinal).entered();
+            let info = self.backend().device_info(ordinal)?;
+            let state = Arc::new(DeviceState {
+                platform: self.clone(),
+                ordinal,
+                device_pool: Pool::new(self, ordinal, Space::Device, info.total_memory),
+                pinned_pool: Pool::new(self, ordinal, Space::Pinned, isize::MAX as u64),
+                info,
+                extensions: Extensions::default(),
+            });
+            *slot = Arc::downgrade(&state);
+            Ok(Device(state))
+        })
+    }
+
+    /// How `device` is connected to `peer`: the interconnect, peer access and native atomics.
+    #[track_caller]
+    pub fn link(&self, device: usize, peer: usize) -> Result<Link> {
+        self.call("Platform::link", || {
+            self.device(device.max(peer))?;
+            self.backend().link(device, peer)
+        })
+    }
+}
+
+impl Device {
+    /// The platform that it belongs to.
+    #[inline]
+    pub fn platform(&self) -> &Platform {
+        &self.0.platform
+    }
+
+    /// Its position among the visible devices.
+    #[inline]
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal
+    }
+
+    /// What it is and what it can hold.
+    #[inline]
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The one `T` of this device, made on first use: a place for a library's kernels or plans.
+    ///
+    /// A `T` may hold buffers, modules and kernels. One that holds a `Device` or a `Stream` is never dropped.
+    pub fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.0.extensions.get(T::default)
+    }
+
+    #[inline]
+    pub(crate) fn pool(&self, space: Space) -> &Arc<Pool> {
+        match space {
+            Space::Device => &self.0.device_pool,
+            Space::Pinned => &self.0.pinned_pool,
+        }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} device {} ({})", self.platform().name(), self.ordinal(), self.info().name)
+    }
+}

@@ -1,0 +1,49 @@
+//! Telling PTX whose modules hold state from PTX whose modules do not.
+
+use rustc_hash::FxHashMap;
+
+fn is_in_name(c: char) -> bool {
+    c.is_alphanumeric() || "_$%".contains(c)
+}
+
+fn names(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c| !is_in_name(c) && c != '.');
+    words.filter(|word| word.starts_with(|c: char| is_in_name(c) && !c.is_ascii_digit()))
+}
+
+/// Whether the code may use a writable variable in device memory. When in doubt, it says yes.
+///
+/// Compilers also declare constants that nothing refers to, and name string literals `$str`. Neither counts.
+pub(crate) fn has_variables(ptx: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(ptx);
+    let mut mentions = FxHashMap::<&str, usize>::default();
+    names(&text).for_each(|name| *mentions.entry(name).or_default() += 1);
+    text.split(';').any(|statement| {
+        // An instruction has `.global` inside its name, and a pointer parameter after `.ptr`.
+        let start = statement.match_indices(".global").map(|(at, _)| at).find(|&at| {
+            let before = &statement[..at];
+            !before.ends_with(is_in_name) && !before.trim_end().ends_with(".ptr")
+        });
+        start.is_some_and(|at| {
+            names(&statement[at..]).any(|name| !name.starts_with("$str") && mentions.get(name) != Some(&1))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_variables_that_code_refers_to_count() {
+        for (ptx, expected) in [
+            (".global .u32 n; .entry k() { ld.global.u32 %r, [n]; }", true),
+            (".visible .global\n.align 4 .b8 a[4] = {1}, n[8]; .entry k() { mov.u64 %r, n; }", true),
+            (".global .align 4 .u32 n = 3; .entry k() { ld.global.u32 %r, [%a]; }", false),
+            (".global .b8 $str$1[2] = {37, 0}; .entry k() { mov.u64 %r, $str$1; }", false),
+            (".entry k(.param .u64 .ptr .global .align 1 p) { ld.param.u64 %r, [p]; }", false),
+        ] {
+            assert_eq!(has_variables(ptx.as_bytes()), expected, "{ptx}");
+        }
+    }
+}

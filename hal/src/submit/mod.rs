@@ -1,0 +1,6 @@
+//! Queueing one piece of work, with a record of what it uses.
+
+pub(crate) mod arguments;
+pub(crate) mod enqueue;
+pub(crate) mod foreign;
+pub(crate) mod usage;

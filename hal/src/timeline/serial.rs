@@ -1,0 +1,34 @@
+//! Work that must not overlap, whichever streams it is on.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::lock::{RankedMutex, SERIAL};
+use crate::timeline::progress::Timeline;
+
+/// Orders all work that [names it](crate::extend::Usage::serialize), graph launches included, as it was queued.
+///
+/// It is for state that a library hides from its users, such as a communicator's scratch memory, which they
+/// cannot know to protect with an event. It costs nothing while the work stays on one stream.
+#[derive(Clone, Default)]
+pub struct Serial(pub(crate) Arc<RankedMutex<Option<LastWork>, SERIAL>>);
+
+type LastWork = (Arc<Timeline>, u64);
+
+impl Serial {
+    /// One that no work has named yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Its identity, and the order in which several are locked.
+    pub(crate) fn key(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}
+
+impl fmt::Debug for Serial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Serial").finish_non_exhaustive()
+    }
+}
