@@ -23,7 +23,7 @@ pub(crate) struct DeferredDrop {
 
 impl Deferred for DeferredDrop {
     fn position(&self) -> (usize, u64) {
-        self.awaited.as_ref().map_or((0, 0), |(timeline, number)| (Arc::as_ptr(timeline).addr(), *number))
+        self.awaited.as_ref().map_or((0, 0), |(timeline, number)| (timeline.key, *number))
     }
 
     fn is_due(&self, _: &Platform) -> bool {

@@ -29,8 +29,8 @@ pub struct Timeline {
     pub platform: Platform,
     /// The stream.
     pub raw: RawStream,
-    /// Names it to a checker. An address could be a dead stream's; an odd number is no address.
-    key: usize,
+    /// Names it to a checker, and orders streams alike in every run. It is odd, and so no address.
+    pub(crate) key: usize,
     completed: AtomicU64,
     /// The last work that may wait for a peer or the host.
     last_waiting: AtomicU64,
