@@ -85,6 +85,11 @@ def tidied(ptx: str) -> str:
     return "".join(f"{line}\n" for line in used.splitlines() if line.strip() not in noise)
 
 
+def compacted(ptx: str) -> str:
+    """Drops indentation and shortens names. Every program holds the library's PTX, which is read by no person."""
+    return re.sub(r"(?m)^\s+|\b\w+(?=_param_\d)", "", ptx).replace(", ", ",").replace("$L__BB", "$L")
+
+
 def output_of(source: Path) -> Path:
     """Where the PTX of a source file belongs."""
     folder = CRATE / "ptx" if source.parent == CRATE / "device" else source.parent
@@ -104,6 +109,8 @@ def process(nvrtc: Nvrtc, source: Path, *, check: bool) -> str | None:
     except (GenerateError, OSError) as error:
         return str(error)
     output = output_of(source)
+    if output.parent == CRATE / "ptx":
+        ptx = compacted(ptx)
     if output.exists() and output.read_text() == ptx:
         return None
     if check:

@@ -69,9 +69,9 @@ pub use symgpu_hal::{
     raw,
 };
 pub use symgpu_kernels::{
-    Algorithm, Collective, Communicator, CommunicatorOptions, Compare, Copies, CopyRange, DataType,
-    Multicasting, OneSided, Reduce, ReduceAs, Reducible, Reduction, SignalOp, Strided, StridedCopy, headers,
-    source_with_header,
+    Algorithm, BufferKind, Choice, Collective, Communicator, CommunicatorOptions, Compare, Copies, CopyRange,
+    DataType, Multicasting, OneSided, Reduce, ReduceAs, Reducible, Reduction, SignalOp, Strided, StridedCopy,
+    Tuning, headers, source_with_header,
 };
 #[cfg(feature = "mock")]
 pub use symgpu_mock::{self as mock, Mock};

@@ -1,38 +1,52 @@
 // The kernels behind every collective. A communicator loads them all before its first call, so they are few.
-#include "collective/bulk.cuh"
-#include "collective/quick.cuh"
+#include "collective/direct.cuh"
+#include "collective/ll_two_shot.cuh"
+#include "collective/pipeline.cuh"
 #include "collective/transfer.cuh"
 
 using namespace symgpu;
 
-// The bounds limit the registers, so that the waiting blocks of all ranks leave room on a card.
-#define PACKET_KERNEL SYMGPU_KERNEL void __launch_bounds__(MAILBOX_SLOTS + WARP_SIZE, 3)
-#define BULK_KERNEL SYMGPU_KERNEL void __launch_bounds__(BULK_THREADS, 2)
+// The bounds limit the registers, so that the waiting blocks of all ranks that share a GPU can be resident at once.
+#define ONE_SHOT_KERNEL SYMGPU_KERNEL void __launch_bounds__(MAILBOX_SLOTS + WARP_SIZE, 3)
+#define TWO_SHOT_KERNEL SYMGPU_KERNEL void __launch_bounds__((MAX_ROW_WARPS + 1) * ROW_LANES + (SYMGPU_HIP ? WARP_SIZE : 0), 2)
+#define TILE_KERNEL SYMGPU_KERNEL void __launch_bounds__(TILE_THREADS, 2)
 
-PACKET_KERNEL quick_copy(const Quick job) { quick_collective<QuickCopy, QUICK_RANKS>(job); }
-PACKET_KERNEL quick_sum_f32(const Quick job) { quick_collective<QuickSum<float>, 1>(job); }
-PACKET_KERNEL quick_sum_f16(const Quick job) { quick_collective<QuickSum<F16>, 1>(job); }
-PACKET_KERNEL quick_sum_bf16(const Quick job) { quick_collective<QuickSum<BF16>, 1>(job); }
-PACKET_KERNEL quick_scatter_f32(const Quick job) { quick_collective<QuickSum<float>, QUICK_RANKS>(job); }
-PACKET_KERNEL quick_scatter_f16(const Quick job) { quick_collective<QuickSum<F16>, QUICK_RANKS>(job); }
-PACKET_KERNEL quick_scatter_bf16(const Quick job) { quick_collective<QuickSum<BF16>, QUICK_RANKS>(job); }
+// Sums and means of the common floats have kernels of their own.
+#define SUM_KERNELS(name, T)                                                                                 \
+  ONE_SHOT_KERNEL ll_fast_sum_##name(const FastOneShot job) { ll_fast<FastSum<T>, 1>(job); }                 \
+  ONE_SHOT_KERNEL ll_fast_scatter_##name(const FastOneShot job) { ll_fast<FastSum<T>, FAST_RANKS>(job); }    \
+  TWO_SHOT_KERNEL ll_two_shot_2_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 2>>(job); }      \
+  TWO_SHOT_KERNEL ll_two_shot_4_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 4>>(job); }      \
+  TWO_SHOT_KERNEL ll_two_shot_8_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 8>>(job); }      \
+  TILE_KERNEL direct_sum_##name(const Direct job) { direct_collective<ReduceTiles<FloatSum<T, 4, 8>>>(job); } \
+  TILE_KERNEL pipeline_sum_##name(const Pipeline job) { pipeline<UnicastReduce<FloatSum<T, 4, 4>>>(job); }
 
-PACKET_KERNEL small_copy(const Small job) { small_collective<Deliver>(job); }
-PACKET_KERNEL small_reduce(const Small job) { small_collective<Fold>(job); }
+SUM_KERNELS(f32, float)
+SUM_KERNELS(f16, F16)
+SUM_KERNELS(bf16, BF16)
 
-BULK_KERNEL bulk_copy(const Bulk job) { bulk_collective<CopyTiles>(job); }
-BULK_KERNEL bulk_sum_f32(const Bulk job) { bulk_collective<ReduceTiles<FloatSum<float, 4>>>(job); }
-BULK_KERNEL bulk_sum_f16(const Bulk job) { bulk_collective<ReduceTiles<FloatSum<F16, 4>>>(job); }
-BULK_KERNEL bulk_sum_bf16(const Bulk job) { bulk_collective<ReduceTiles<FloatSum<BF16, 4>>>(job); }
-BULK_KERNEL bulk_reduce(const Bulk job) { bulk_collective<ReduceTiles<AnyReduction<4>>>(job); }
+ONE_SHOT_KERNEL ll_fast_copy(const FastOneShot job) { ll_fast<FastCopy, FAST_RANKS>(job); }
+ONE_SHOT_KERNEL ll_copy(const OneShot job) { ll_one_shot<Deliver>(job); }
+ONE_SHOT_KERNEL ll_reduce(const OneShot job) { ll_one_shot<Fold>(job); }
+TWO_SHOT_KERNEL ll_two_shot_reduce(const TwoShot job) { ll_two_shot<AnyBatch>(job); }
+TILE_KERNEL direct_copy(const Direct job) { direct_collective<CopyTiles>(job); }
+TILE_KERNEL direct_reduce(const Direct job) { direct_collective<ReduceTiles<AnyReduction<4>>>(job); }
+TILE_KERNEL pipeline_copy(const Pipeline job) { pipeline<UnicastCopy>(job); }
+TILE_KERNEL pipeline_reduce(const Pipeline job) { pipeline<UnicastReduce<AnyReduction<4>>>(job); }
 
-SYMGPU_KERNEL void meet(const Call call) {
+SYMGPU_KERNEL void cross_rank_barrier(const Call call) {
   await_previous_kernel();
-  Meeting(call).enter();
+  CrossRankBarrier(call).enter();
 }
 
-SYMGPU_KERNEL void __launch_bounds__(BULK_THREADS, 3) transfer(const Transfers job) {
-  // It reads only what no kernel writes, so it need not wait.
+// Ends a call whose last wait was a stream operation, which a failure ends with no kernel noticing.
+SYMGPU_KERNEL void poison_if_failed(const Call call) {
+  await_previous_kernel();
+  if (!sync_block_all(threadIdx.x != 0 || !call.team.failed())) call.poison_output();
+}
+
+TILE_KERNEL transfer(const Transfers job) {
+  // The constructor reads only what no kernel writes, so it need not wait.
   Endpoint endpoint(job);
   await_previous_kernel();
   endpoint.run();

@@ -18,7 +18,6 @@ pub fn source_with_header(name: impl Into<String>, text: impl Into<String>) -> S
 
 /// One file of the library's own kernels.
 #[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
 pub struct DeviceCode {
     name: &'static str,
     text: &'static str,

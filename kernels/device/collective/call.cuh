@@ -1,133 +1,173 @@
-// How the blocks of one collective call meet their peers, and find out whether all ranks made the same call.
+// What all collective kernels share: the signal pads, the cross-rank barrier, and the check that all ranks made the
+// same call.
 //
-// Block b of each rank meets only block b of the others. The host mirrors the structs and constants of this folder.
+// Block b of each rank synchronises only with block b of the others. No kernel uses atomic updates on team memory,
+// which PCIe may lack. `src/collective/abi.rs` mirrors the structs and constants of this folder.
 #pragma once
 
-#include "symgpu.cuh"
-
-#define LIKELY(condition) __builtin_expect(bool(condition), true)
+#include "collective/chunk.cuh"
 
 namespace symgpu {
 
-// A launch does all steps of a call, unless kernels may not spin. Then ARRIVE and AWAIT are launched
-// separately, and a barrier of stream operations follows each.
+// One launch normally does all steps of a call. Where kernels may not spin, ARRIVE and AWAIT are separate launches,
+// each followed by a barrier of stream operations.
 enum Step : u32 { ARRIVE = 1, AWAIT = 2, LEAVE = 4 };
 
-struct Call {
-  Team team;
-  // For each block: its counters, then two rows of greetings with a word for each rank.
-  Symmetric<u64> desks;
-  // What ranks must agree on. The two lowest bits are zero.
-  u64 signature;
-  u32 desk_words;
-  u32 steps;
-};
-
-// They live on the device, so that a graph can be replayed.
+// A block's counts of earlier calls. They live on the device, so that a graph can be replayed.
 struct alignas(8) Counters {
-  u32 meetings;
+  u32 barriers;
   u32 packet_rounds;
 };
 
-SYMGPU_FN u64* desk(const Call& call) { return call.desks.local + blockIdx.x * call.desk_words; }
+struct Call {
+  Team team;
+  // A signal pad for each block: two rows with a flag from each rank. Barriers use the rows in turn.
+  Symmetric<u64> pads;
+  // One for each block, in this GPU's own memory.
+  Counters* counters;
+  // What a failed call fills with POISON.
+  u8* output;
+  u64 output_bytes;
+  // The arguments that ranks must agree on, packed. The two lowest bits are zero.
+  u64 signature;
+  u32 pad_words;
+  u32 steps;
 
-SYMGPU_FN Counters& counters(const Call& call) { return *reinterpret_cast<Counters*>(desk(call)); }
+  SYMGPU_FN Counters& block_counters() const { return global(counters)[blockIdx.x]; }
 
-// No rank gets two meetings ahead of another, so two rows suffice, and a tag tells a greeting from the one before
-// in its row. The tag is never zero, which is what a new row holds.
-SYMGPU_FN u64 tagged(u64 signature, u32 meeting) { return signature | (1 + (meeting >> 1 & 1)); }
+  // The row of this block's pad that the given barrier uses.
+  SYMGPU_FN u64* flags(u32 barrier) const { return pads.local + blockIdx.x * pad_words + (barrier & 1) * team.size; }
+
+  // All threads of the block call it.
+  SYMGPU_FN void poison_output() const { poison(output, output_bytes, threadIdx.x, blockDim.x); }
+};
+
+// A flag is the signature with a tag in its two lowest bits. No rank gets two barriers ahead of another, so the tag
+// only has to differ from that of the row's previous flag, and from the zero that a new pad holds.
+SYMGPU_FN u64 flag_for(u64 signature, u32 barrier) { return signature | (1 + (barrier >> 1 & 1)); }
 
 SYMGPU_FN bool same_tag(u64 a, u64 b) { return ((a ^ b) & 3) == 0; }
-
-SYMGPU_FN u64* greetings(const Call& call, u32 meeting) { return desk(call) + 1 + (meeting & 1) * call.team.size; }
-
-template <class T>
-SYMGPU_FN T* displaced(T* local, u64 distance) {
-  return reinterpret_cast<T*>(reinterpret_cast<u64>(local) + distance);
-}
 
 // Whether two signatures agree. If not, the team fails, and the detail is the number of the first field that differs.
 SYMGPU_FN bool agree(const Team& team, u64 ours, u64 theirs, u32 peer) {
   u64 differ = ours ^ theirs;
   if (LIKELY(differ == 0)) return true;
-  // From the top: collective, type, reduction, root, count, algorithm, buffers.
-  u32 field = 1 + !(differ >> 60) + !(differ >> 56) + !(differ >> 53) + !(differ >> 47) +
-              !(differ >> 25) + !(differ >> 22);
-  team.fail(Cause::Mismatch, peer, field);
+  // From the top: collective, type, reduction, root, count, buffers, algorithm.
+  u32 field = 1 + !(differ >> 60) + !(differ >> 55) + !(differ >> 52) + !(differ >> 46) + !(differ >> 25);
+  // The host numbers the algorithm 6 and the buffers 7. Buffers go first here, as they can decide the algorithm.
+  team.fail(Cause::Mismatch, peer, field == 6 && differ >> 5 ? 7 : field);
   return false;
 }
 
-// Waits for the greeting that `peer` leaves at `word`, and checks it.
+// Waits until `peer` has written a flag with the tag of `flag` to `word`, and compares the signatures.
 template <bool ACQUIRE>
-SYMGPU_FN bool await_greeting(const Team& team, const u64* word, u64 greeting, u32 peer) {
+SYMGPU_FN bool await_flag(const Team& team, const u64* word, u64 flag, u32 peer) {
   for (Deadline deadline;;) {
     u64 seen = ACQUIRE ? load_acquire(word) : load_relaxed(word);
-    if (same_tag(seen, greeting)) return agree(team, greeting, seen, peer);
+    if (same_tag(seen, flag)) return agree(team, flag, seen, peer);
     if (deadline.expired(team, peer)) return false;
   }
 }
 
-// A barrier with the same block of every rank, before and after the work on their buffers.
+// Barriers with the same block of every rank. Thread r exchanges flags with rank r.
 //
-// Thread r deals with rank r. The block has at least 2 * MAX_RANKS threads, and all of them make each call.
-class Meeting {
+// The block has at least 2 * MAX_RANKS threads.
+class CrossRankBarrier {
  public:
-  SYMGPU_FN explicit Meeting(const Call& call) : call(call) {}
+  SYMGPU_FN explicit CrossRankBarrier(const Call& call) : call(call) {}
 
-  // Whether to go on: every rank has reached this call, and its earlier work is visible.
+  // The first barrier of a call. All threads call it. True means that every rank has reached this call and that its
+  // earlier work is visible. On a failure the output is poisoned.
   SYMGPU_FN bool enter() {
     __shared__ u64 peer_offsets[MAX_RANKS];
-    __shared__ u32 meetings[MAX_RANKS];
-    // The fence and the loads each take a good part of a microsecond, so different warps do them at once.
-    u32 helper = threadIdx.x - MAX_RANKS;
-    if (is_greeter() && call.steps & ARRIVE) fence();
-    if (helper < call.team.size && call.steps != 0) {
-      u64 distance = call.desks.peer_offsets[helper];
-      meetings[helper] = counters(call).meetings;
-      peer_offsets[helper] = distance;
+    __shared__ u32 counts[MAX_RANKS];
+    // The fence and the loads each take most of a microsecond, so different warps do them at the same time.
+    u32 loader = threadIdx.x - MAX_RANKS;
+    bool healthy = true;
+    if (signals() && call.steps & ARRIVE) fence();
+    if (loader < call.team.size) {
+      healthy = !call.team.known_to_have_failed();
+      u64 offset = call.pads.peer_offsets[loader];
+      if (call.steps != 0) counts[loader] = call.block_counters().barriers;
+      peer_offsets[loader] = offset;
     }
-    // With no steps this copies what an earlier launch left, which is nothing if that one failed.
-    if (call.steps == 0) return sync_block_all(threadIdx.x != 0 || !call.team.known_to_have_failed());
-    __syncthreads();
+    healthy = sync_block_all(healthy);
+    // A launch with no steps works between two others that have the barriers, and those poison the output.
+    if (call.steps == 0) return healthy;
 
-    bool met = call.steps & AWAIT;
-    if (is_greeter()) {
-      past = meetings[threadIdx.x];
-      distance = peer_offsets[threadIdx.x];
-      if (call.steps & ARRIVE) store_relaxed(peers_word(past + 1), tagged(call.signature, past + 1));
-      if (call.steps & AWAIT) met = await(past + 1);
+    if (signals() && healthy) {
+      count = counts[threadIdx.x] + 1;
+      peer_offset = peer_offsets[threadIdx.x];
+      if (call.steps & ARRIVE) store_relaxed(peers_word(), flag_for(call.signature, count));
+      if (call.steps & AWAIT) healthy = await();
     }
-    met = sync_block_all(met);
-    if (helper == 0 && met) counters(call).meetings = meetings[0] + (call.steps & LEAVE ? 2 : 1);
-    return met;
+    if (!(call.steps & AWAIT)) return false;
+    healthy = sync_block_all(healthy);
+    if (!healthy) call.poison_output();
+    if (loader == 0 && healthy) call.block_counters().barriers = counts[0] + (call.steps & LEAVE ? 2 : 1);
+    return healthy;
   }
 
-  // Holds the kernel until the peers are done with this rank's buffers.
+  // In place of `enter`, for the threads that signal, if the call starts with no barrier. False if the team has failed.
+  SYMGPU_FN bool start() {
+    count = call.block_counters().barriers;
+    peer_offset = call.pads.peer_offsets[threadIdx.x];
+    return !call.team.known_to_have_failed();
+  }
+
+  // Saves the count of barriers for the next call. `leave` needs none.
+  SYMGPU_FN void finish() const {
+    if (threadIdx.x == 0) call.block_counters().barriers = count;
+  }
+
+  // Whether this thread exchanges flags.
+  SYMGPU_FN bool signals() const { return threadIdx.x < call.team.size; }
+
+  // The block's first warps hold those threads.
+  SYMGPU_FN u32 signal_warps() const { return (call.team.size + WARP_SIZE - 1) / WARP_SIZE; }
+
+  // The first half of a later barrier, for the threads that signal. It releases the block's accesses up to its last
+  // `__syncthreads`.
+  SYMGPU_FN void arrive() {
+    count++;
+    store_release(peers_word(), flag_for(call.signature, count));
+  }
+
+  // The second half.
+  SYMGPU_FN bool await() const {
+    return await_flag<true>(call.team, call.flags(count) + threadIdx.x, flag_for(call.signature, count), threadIdx.x);
+  }
+
+  // With the step LEAVE, the second and last barrier, which holds the kernel until the peers are done with this rank's
+  // buffers. All threads call it.
   SYMGPU_FN void leave() {
     if (!(call.steps & LEAVE)) return;
     __syncthreads();
-    if (!is_greeter()) return;
-    store_release(peers_word(past + 2), tagged(call.signature, past + 2));
+    if (threadIdx.x / WARP_SIZE >= signal_warps()) return;
+    if (signals()) arrive();
     // Any sooner, and blocks of the next kernel pile up on the few multiprocessors that are free by then.
     admit_next_kernel();
-    await(past + 2);
+    if (warp_ballot(signals() && !await())) poison(call.output, call.output_bytes, threadIdx.x % WARP_SIZE, WARP_SIZE);
   }
 
  private:
-  SYMGPU_FN bool is_greeter() const { return threadIdx.x < call.team.size; }
-
-  SYMGPU_FN u64* peers_word(u32 meeting) const {
-    return displaced(greetings(call, meeting) + call.team.rank, distance);
-  }
-
-  SYMGPU_FN bool await(u32 meeting) const {
-    u64* word = greetings(call, meeting) + threadIdx.x;
-    return await_greeting<true>(call.team, word, tagged(call.signature, meeting), threadIdx.x);
-  }
+  SYMGPU_FN u64* peers_word() const { return on_peer(call.flags(count) + call.team.rank, peer_offset); }
 
   const Call& call;
-  u64 distance = 0;
-  u32 past = 0;
+  u64 peer_offset = 0;
+  // The number of the current barrier.
+  u32 count = 0;
+};
+
+// A list of `count` addresses, `stride` bytes apart. With `peer_offsets`, address i lies on rank `first + i`.
+struct Addresses {
+  u8* base;
+  const u64* peer_offsets;
+  u64 stride;
+  u32 first;
+  u32 count;
+
+  SYMGPU_FN u8* operator[](u32 i) const { return on_peer(base + i * stride, peer_offsets ? peer_offsets[first + i] : 0); }
 };
 
 }  // namespace symgpu

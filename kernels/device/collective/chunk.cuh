@@ -1,7 +1,9 @@
-// Moving bytes of any length and alignment, 16 at a time where they allow it.
+// Loads, stores and copies of any length and alignment, 16 bytes at a time where the addresses allow it.
 #pragma once
 
-#include "collective/call.cuh"
+#include "symgpu.cuh"
+
+#define LIKELY(condition) __builtin_expect(bool(condition), true)
 
 namespace symgpu {
 
@@ -14,13 +16,21 @@ struct alignas(4 * N) Chunk {
 using Pair = Chunk<2>;
 using Quad = Chunk<4>;
 
-// The pointers below come out of tables, so the compiler cannot tell that they are global.
+SYMGPU_FN Quad quad_of(u32 word) { return {{word, word, word, word}}; }
+
+// Tells the compiler that a pointer is to global memory, which it cannot see for one that comes out of a table.
 template <class T>
 SYMGPU_FN T* global(T* at) {
 #if !SYMGPU_HIP
   __builtin_assume(__isGlobal(at));
 #endif
   return at;
+}
+
+// A peer's copy of a symmetric address.
+template <class T>
+SYMGPU_FN T* on_peer(T* local, u64 peer_offset) {
+  return reinterpret_cast<T*>(reinterpret_cast<u64>(local) + peer_offset);
 }
 
 template <class C>
@@ -33,15 +43,54 @@ SYMGPU_FN void store_whole(u8* at, C chunk) {
   *global(reinterpret_cast<C*>(at)) = chunk;
 }
 
+// The streaming forms mark the line as the first to evict, so that a long message does not push the scratch memory
+// out of the L2 cache.
+SYMGPU_FN Quad load_streaming(const u8* at) {
+#if SYMGPU_HIP
+  return load_whole<Quad>(at);
+#else
+  Quad quad;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(quad.word[0]), "=r"(quad.word[1]), "=r"(quad.word[2]), "=r"(quad.word[3])
+               : "l"(at)
+               : "memory");
+  return quad;
+#endif
+}
+
+SYMGPU_FN void store_streaming(u8* at, Quad quad) {
+#if SYMGPU_HIP
+  store_whole(at, quad);
+#else
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(quad.word[0]), "r"(quad.word[1]),
+               "r"(quad.word[2]), "r"(quad.word[3])
+               : "memory");
+#endif
+}
+
+template <class C>
+SYMGPU_FN bool is_aligned(const u8* at) {
+  return reinterpret_cast<u64>(at) % sizeof(C) == 0;
+}
+
 template <class C>
 SYMGPU_FN bool is_whole(const u8* at, u32 bytes) {
-  return bytes >= sizeof(C) && reinterpret_cast<u64>(at) % sizeof(C) == 0;
+  return bytes >= sizeof(C) && is_aligned<C>(at);
 }
+
+// How many of a quad's bytes at `offset` lie before `end`.
+SYMGPU_FN u32 bytes_before(u64 end, u64 offset) { return offset < end ? u32(lesser(end - offset, sizeof(Quad))) : 0; }
 
 // The first `bytes` bytes of a chunk, followed by zeros.
 template <int N>
-SYMGPU_FN Chunk<N> load_bytes(const u8* at, u32 bytes) {
+SYMGPU_FN Chunk<N> load_chunk(const u8* at, u32 bytes) {
+  if (is_whole<Chunk<N>>(at, bytes)) return load_whole<Chunk<N>>(at);
   Chunk<N> chunk = {};
+  if (N > 2 && bytes >= sizeof(chunk) && is_aligned<u32>(at)) {
+#pragma unroll
+    for (int i = 0; i < N; i++) chunk.word[i] = load_whole<u32>(at + 4 * i);
+    return chunk;
+  }
 #pragma unroll 1
   for (u32 left = lesser(bytes, 4 * N); left-- > 0;) {
 #pragma unroll
@@ -51,14 +100,15 @@ SYMGPU_FN Chunk<N> load_bytes(const u8* at, u32 bytes) {
   return chunk;
 }
 
-template <int N>
-SYMGPU_FN Chunk<N> load_chunk(const u8* at, u32 bytes) {
-  return is_whole<Chunk<N>>(at, bytes) ? load_whole<Chunk<N>>(at) : load_bytes<N>(at, bytes);
-}
-
+// Stores the first `bytes` bytes of a chunk.
 template <int N>
 SYMGPU_FN void store_chunk(u8* at, u32 bytes, Chunk<N> chunk) {
   if (LIKELY(is_whole<Chunk<N>>(at, bytes))) return store_whole(at, chunk);
+  if (N > 2 && bytes >= sizeof(chunk) && is_aligned<u32>(at)) {
+#pragma unroll
+    for (int i = 0; i < N; i++) store_whole(at + 4 * i, chunk.word[i]);
+    return;
+  }
 #pragma unroll 1
   for (u32 done = 0; done < lesser(bytes, 4 * N); done++) {
     global(at)[done] = u8(chunk.word[0]);
@@ -68,25 +118,52 @@ SYMGPU_FN void store_chunk(u8* at, u32 bytes, Chunk<N> chunk) {
   }
 }
 
+// Sets `chunks[i] = load(i)` for the first `count`, with only one copy of `load` in the code. It is for rare cases.
+// Registers cannot be indexed at run time, so the chunks shift up by one for each load.
+template <u32 N, class Load>
+SYMGPU_FN void load_one_by_one(Quad (&chunks)[N], u32 count, Load load) {
+#pragma unroll 1
+  for (u32 index = lesser(count, N); index-- > 0;) {
+#pragma unroll
+    for (u32 i = N - 1; i > 0; i--) chunks[i] = chunks[i - 1];
+    chunks[0] = load(index);
+  }
+}
+
+// What a failed collective leaves in its output. Every float type reads it as NaN.
+constexpr u32 POISON = ~0u;
+
+// Fills a range with POISON. Each of `threads` threads calls it with its own number.
+SYMGPU_FN void poison(u8* at, u64 bytes, u32 thread, u32 threads) {
+  u64 head = lesser(-reinterpret_cast<u64>(at) % sizeof(Quad), bytes), quads = (bytes - head) / sizeof(Quad);
+#pragma unroll 1
+  for (u64 quad = thread; quad < quads; quad += threads) store_whole(at + head + quad * sizeof(Quad), quad_of(POISON));
+#pragma unroll 1
+  for (u64 byte = thread; byte < bytes - quads * sizeof(Quad); byte += threads) {
+    global(at)[byte < head ? byte : byte + quads * sizeof(Quad)] = u8(POISON);
+  }
+}
+
 constexpr u32 CACHE_LINE = 128;
 
-// Starts to fetch a line into the device's cache.
+// Starts to fetch a line into the L2 cache.
 SYMGPU_FN void prefetch(const u8* at) {
 #if !SYMGPU_HIP
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 #endif
 }
 
-constexpr u32 BULK_THREADS = 512;
+// The size of a block that works on tiles.
+constexpr u32 TILE_THREADS = 512;
 
 // A thread has this many loads in flight while it copies.
 constexpr u32 COPY_DEPTH = 4;
-constexpr u32 COPY_TILE = BULK_THREADS * COPY_DEPTH * sizeof(Quad);
+constexpr u32 COPY_TILE = TILE_THREADS * COPY_DEPTH * sizeof(Quad);
 
 // Copies the units of bytes `begin` to `end` of a tile.
 template <class Unit, class Targets>
 SYMGPU_FN void copy_units(const u8* from, Targets to, u32 count, u32 begin, u32 end) {
-  constexpr u32 ROW = BULK_THREADS * sizeof(Unit);
+  constexpr u32 ROW = TILE_THREADS * sizeof(Unit);
 #pragma unroll 1
   for (u32 at = begin + threadIdx.x * sizeof(Unit); at < end; at += COPY_DEPTH * ROW) {
     Unit units[COPY_DEPTH];
@@ -117,22 +194,22 @@ SYMGPU_FN void copy_tile(const u8* from, Targets to, u32 count, u32 bytes) {
   copy_units<u8>(from, to, count, words_end, bytes);
 }
 
-// Calls `work` for each tile. Blocks draw tiles in order as they become free: with fixed shares they drift apart,
-// which costs the memory its open rows, and the slowest block then finishes alone.
+// Calls `work` for each tile. Blocks claim tiles in order from the counter `tickets`, which is zero between launches.
+// With fixed shares the blocks drift apart, which costs DRAM row hits, and the slowest block then finishes alone.
 template <class Work>
 SYMGPU_FN void for_each_tile(u32* tickets, u32 blocks, u32 tiles, Work work) {
-  __shared__ u32 drawn[2];
-  bool draws = tiles > blocks;
+  __shared__ u32 claimed[2];
+  bool claims = tiles > blocks;
 #pragma unroll 1
   for (u32 tile = blockIdx.x, turn = 0; tile < tiles; turn ^= 1) {
-    // One ticket is drawn for each tile, so the last wraps the word back to zero.
+    // One ticket is taken for each tile, so the last wraps the word back to zero.
     u32 ticket = 0;
-    if (draws && threadIdx.x == 0) ticket = atomicInc(tickets, tiles - 1);
+    if (claims && threadIdx.x == 0) ticket = atomicInc(tickets, tiles - 1);
     work(tile);
-    if (!draws) return;
-    if (threadIdx.x == 0) drawn[turn] = blocks + ticket;
+    if (!claims) return;
+    if (threadIdx.x == 0) claimed[turn] = blocks + ticket;
     __syncthreads();
-    tile = drawn[turn];
+    tile = claimed[turn];
   }
 }
 

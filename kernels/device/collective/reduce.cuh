@@ -8,67 +8,85 @@ namespace symgpu {
 struct Reduction {
   Type type;
   Operation operation;
-  u16 ranks;
+  u8 ranks;
+  // What a mean divides by.
+  u8 divisor;
 };
 
-// The bits of element `lane` of an array of words, in the low end of the result.
+// The bits of element `index` of an array of words, in the low end of the result.
 template <u32 SIZE>
-SYMGPU_FN auto lane_bits(const u32* words, u32 lane) {
+SYMGPU_FN auto element_bits(const u32* words, u32 index) {
   if constexpr (SIZE == 8) {
-    return u64(words[2 * lane + 1]) << 32 | words[2 * lane];
+    return u64(words[2 * index + 1]) << 32 | words[2 * index];
   } else {
-    return words[lane * SIZE / 4] >> lane * SIZE % 4 * 8;
+    return words[index * SIZE / 4] >> index * SIZE % 4 * 8;
   }
 }
 
-// Lanes are set in order, so the first of a word replaces it.
+// Elements are set in order, so the first of a word replaces it.
 template <u32 SIZE>
-SYMGPU_FN void set_lane_bits(u32* words, u32 lane, u64 bits) {
+SYMGPU_FN void set_element_bits(u32* words, u32 index, u64 bits) {
   if constexpr (SIZE == 8) {
-    words[2 * lane] = u32(bits);
-    words[2 * lane + 1] = u32(bits >> 32);
+    words[2 * index] = u32(bits);
+    words[2 * index + 1] = u32(bits >> 32);
   } else {
-    u32 shift = lane * SIZE % 4 * 8;
-    words[lane * SIZE / 4] = (shift == 0 ? 0 : words[lane * SIZE / 4]) | u32(bits) << shift;
+    u32 shift = index * SIZE % 4 * 8;
+    words[index * SIZE / 4] = (shift == 0 ? 0 : words[index * SIZE / 4]) | u32(bits) << shift;
   }
 }
 
 // The running result for a chunk of N words, in registers that serve every type.
 template <int N>
 struct Partial {
+  // The wide elements. If a type's mean needs `Mean::scaled`, they fill half, and those sums the other half.
   u32 words[4 * N];
 
-  // Replaces each lane by `step(lane, the chunk's element)`.
-  template <class T, class Step>
+  // Replaces each wide element by `step(that element, the chunk's)`.
+  template <class T, u32 HALF = 0, class Step>
   SYMGPU_FN void absorb(const Chunk<N>& chunk, Step step) {
     using Wide = typename Element<T>::Wide;
 #pragma unroll
-    for (u32 lane = 0; lane < 4 * N / sizeof(T); lane++) {
-      Wide so_far = Element<Wide>::widen(lane_bits<sizeof(Wide)>(words, lane));
-      Wide next = step(so_far, Element<T>::widen(lane_bits<sizeof(T)>(chunk.word, lane)));
-      set_lane_bits<sizeof(Wide)>(words, lane, Element<Wide>::narrow(next));
+    for (u32 index = 0; index < 4 * N / sizeof(T); index++) {
+      Wide next = step(wide<Wide, HALF>(index), Element<T>::widen(element_bits<sizeof(T)>(chunk.word, index)));
+      set_element_bits<sizeof(Wide)>(words + HALF * 2 * N, index, Element<Wide>::narrow(next));
     }
+  }
+
+  // What a mean needs beside the sum.
+  template <class T>
+  SYMGPU_FN void absorb_scaled(const Chunk<N>& chunk) {
+    using Wide = typename Element<T>::Wide;
+    if constexpr (Mean<T>::CAN_OVERFLOW) absorb<T, 1>(chunk, [](Wide a, Wide b) { return a + Mean<T>::scaled(b); });
   }
 
   template <class T>
   SYMGPU_FN Chunk<N> finish(Reduction how) {
     using Wide = typename Element<T>::Wide;
-    Chunk<N> chunk = {};
     if (!LIKELY(how.operation != Operation::Mean)) {
-      absorb<T>(chunk, [=](Wide sum, Wide) { return sum / Wide(how.ranks); });
-    }
 #pragma unroll
-    for (u32 lane = 0; lane < 4 * N / sizeof(T); lane++) {
-      Wide result = Element<Wide>::widen(lane_bits<sizeof(Wide)>(words, lane));
-      set_lane_bits<sizeof(T)>(chunk.word, lane, Element<T>::narrow(result));
+      for (u32 index = 0; index < 4 * N / sizeof(T); index++) {
+        Wide mean = Mean<T>::of(wide<Wide, 0>(index), wide<Wide, Mean<T>::CAN_OVERFLOW>(index), how.divisor);
+        set_element_bits<sizeof(Wide)>(words, index, Element<Wide>::narrow(mean));
+      }
+    }
+    Chunk<N> chunk = {};
+#pragma unroll
+    for (u32 index = 0; index < 4 * N / sizeof(T); index++) {
+      set_element_bits<sizeof(T)>(chunk.word, index, Element<T>::narrow(wide<Wide, 0>(index)));
     }
     narrow_faster(chunk, static_cast<T*>(nullptr));
     return chunk;
   }
 
+  template <class Wide, u32 HALF>
+  SYMGPU_FN Wide wide(u32 index) const {
+    return Element<Wide>::widen(element_bits<sizeof(Wide)>(words + HALF * 2 * N, index));
+  }
+
   SYMGPU_FN void narrow_faster(Chunk<N>&, void*) const {}
 
-  // Where the CUDA backend wakes this instruction, it gives the same bits, and the assembler drops the long way.
+  // The CUDA backend enables this instruction on sm_90. It gives the same bits, so the assembler drops the
+  // conversion above.
   SYMGPU_FN void narrow_faster(Chunk<N>& chunk, BF16*) const {
 #if !SYMGPU_HIP
 #pragma unroll
@@ -82,10 +100,10 @@ struct Partial {
 };
 
 // The sum or mean of f32, f16 or bf16, with nothing left to decide at run time.
-template <class T, int N>
+template <class T, int N, u32 RANKS>
 struct FloatSum {
   // How many ranks' chunks it takes at once.
-  static constexpr u32 GROUP = 8;
+  static constexpr u32 GROUP = RANKS;
   // The words of the chunks that pad a group: negative zero, the one float that changes nothing when added.
   static constexpr u32 ABSENT = sizeof(T) == 2 ? 0x80008000 : 0x80000000;
   Partial<N> partial;
@@ -95,15 +113,37 @@ struct FloatSum {
     for (u32& word : partial.words) word = 0x80000000;
   }
 
-  SYMGPU_FN void absorb(Chunk<N> (&chunks)[GROUP], u32, Reduction) {
+  SYMGPU_FN void absorb(Chunk<N> (&chunks)[GROUP], u32, Reduction how) {
 #pragma unroll
     for (const Chunk<N>& chunk : chunks) partial.template absorb<T>(chunk, [](float a, float b) { return a + b; });
+    if (Mean<T>::CAN_OVERFLOW && !LIKELY(how.operation != Operation::Mean)) update_scaled_sums(chunks);
+  }
+
+  // While no sum has overflowed, scaling it gives the scaled sum, so only a rare group is added a second time.
+  SYMGPU_FN void update_scaled_sums(Chunk<N> (&chunks)[GROUP]) {
+    constexpr u32 ELEMENTS = 4 * N / sizeof(T);
+    bool all_finite = true;
+#pragma unroll
+    for (u32 i = 0; i < ELEMENTS; i++) all_finite &= is_finite(bit_cast<float>(partial.words[i]));
+    if (LIKELY(all_finite)) {
+#pragma unroll
+      for (u32 i = 0; i < ELEMENTS; i++) {
+        partial.words[2 * N + i] = bit_cast<u32>(Mean<T>::scaled(bit_cast<float>(partial.words[i])));
+      }
+      return;
+    }
+#pragma unroll 1
+    for (u32 left = GROUP; left > 0; left--) {
+      partial.template absorb_scaled<T>(chunks[0]);
+#pragma unroll
+      for (u32 i = 1; i < GROUP; i++) chunks[i - 1] = chunks[i];
+    }
   }
 
   SYMGPU_FN Chunk<N> finish(Reduction how) { return partial.template finish<T>(how); }
 };
 
-// Any type and operation, chosen at run time: one kernel in place of forty keeps the first call short.
+// Any type and operation, chosen at run time: one kernel in place of forty keeps the module quick to load.
 template <int N>
 struct AnyReduction {
   static constexpr u32 GROUP = 4;
@@ -131,6 +171,7 @@ struct AnyReduction {
   template <class T>
   SYMGPU_FN void absorb_one(const Chunk<N>& chunk, bool first, Operation operation) {
     using W = typename Element<T>::Wide;
+    if (operation == Operation::Mean) partial.template absorb_scaled<T>(chunk);
     if (first) {
       partial.template absorb<T>(chunk, [](W, W b) { return b; });
     } else if (operation <= Operation::Mean) {

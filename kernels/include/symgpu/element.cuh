@@ -15,7 +15,7 @@ struct BF16 {
   u16 bits;
 };
 
-// An element's bits, and the wider type that it accumulates in, so that a mean does not overflow.
+// `Element<T>` converts between the bits of a T and `Wide`, the type that it accumulates in.
 template <class T, class W>
 struct Integer {
   using Wide = W;
@@ -106,6 +106,50 @@ SYMGPU_FN W combine(Operation operation, W a, W b) {
     default: return W(wrapping(a) + wrapping(b));
   }
 }
+
+template <class W>
+SYMGPU_FN bool is_finite(W value) {
+  return value * W(0) == W(0);
+}
+
+template <class T>
+constexpr bool IS_HALF = false;
+template <>
+inline constexpr bool IS_HALF<F16> = true;
+
+// The mean of elements of type T, also where their sum overflows its wide type.
+//
+// Beside the sum, the caller adds up `scaled(element)`. That second sum cannot overflow, and decides the result only
+// where the first did. Types whose sum always fits do not need it.
+template <class T>
+struct Mean {
+  using W = typename Element<T>::Wide;
+  static constexpr bool IS_FLOAT = W(0.5) != W(0);
+  static constexpr bool CAN_OVERFLOW = IS_FLOAT ? !IS_HALF<T> : sizeof(T) == 8;
+
+  static SYMGPU_FN W scaled(W element) {
+    if constexpr (IS_FLOAT) {
+      return element * W(1.0 / 65536);
+    } else {
+      return W(element >> 4 * sizeof(W));
+    }
+  }
+
+  static SYMGPU_FN W of(W sum, W scaled_sum, u32 count) {
+    if constexpr (!CAN_OVERFLOW) {
+      return sum / W(count);
+    } else if constexpr (IS_FLOAT) {
+      return (is_finite(sum) ? sum : scaled_sum) / W(count) * W(is_finite(sum) ? 1 : 65536);
+    } else {
+      // The exact sum is high * 2^32 + low. Its magnitude is divided in two steps, so that it rounds towards zero.
+      u64 low = u32(sum), high = u64(scaled_sum) + ((u64(sum) - (u64(scaled_sum) << 32)) >> 32);
+      bool is_negative = W(-1) < W(1) && i64(high) < 0;
+      if (is_negative) high = -high - (low != 0), low = u32(-low);
+      u64 quotient = (high / count << 32) + (high % count << 32 | low) / count;
+      return W(is_negative ? -quotient : quotient);
+    }
+  }
+};
 
 // Runs `call(T)` for the element type T that `type` names.
 #define SYMGPU_WITH_TYPE(type, call)     \

@@ -204,7 +204,7 @@ struct Multicast {
     struct Lanes {
       T lane[LANES];
     } lanes;
-    Wide total[LANES] = {};
+    Wide total[LANES] = {}, scaled[LANES] = {};
 #pragma unroll 1
     for (u32 rank = 0; rank < ranks; rank++) {
       lanes = bit_cast<Lanes>(*reinterpret_cast<const V*>(copies.peer(rank) + index));
@@ -212,11 +212,12 @@ struct Multicast {
       for (u32 i = 0; i < LANES; i++) {
         Wide next = Element<T>::widen(bits_of(lanes.lane[i]));
         total[i] = rank == 0 ? next : combine(operation, total[i], next);
+        scaled[i] += Mean<T>::scaled(next);
       }
     }
 #pragma unroll
     for (u32 i = 0; i < LANES; i++) {
-      Wide value = operation == Operation::Mean ? total[i] / Wide(u32(ranks)) : total[i];
+      Wide value = operation == Operation::Mean ? Mean<T>::of(total[i], scaled[i], u32(ranks)) : total[i];
       lanes.lane[i] = bit_cast<T>(decltype(bits_of(T()))(Element<T>::narrow(value)));
     }
     return bit_cast<V>(lanes);

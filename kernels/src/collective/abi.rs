@@ -1,4 +1,4 @@
-//! The parameters of the kernels, as `device/collective` declares them.
+//! The constants and parameters of the kernels, as `device/collective` declares them.
 
 use bytemuck::{Pod, Zeroable};
 use symgpu_team::extend::TeamHandle;
@@ -9,17 +9,27 @@ pub const PACKET_BYTES: usize = 16;
 pub const PAIR_BYTES: usize = 8;
 /// What one thread reduces at a time, and the alignment that it needs.
 pub const QUAD_BYTES: usize = 16;
-pub const QUICK_RANKS: usize = 8;
-pub const BULK_THREADS: u32 = 512;
-pub const REDUCE_TILE: usize = BULK_THREADS as usize * QUAD_BYTES;
+pub const FAST_RANKS: usize = 8;
+pub const ROW_LANES: usize = 32;
+/// The data in one row of dense packets.
+pub const ROW_BYTES: usize = 30 * QUAD_BYTES;
+pub const MAX_ROW_WARPS: usize = 15;
+pub const BATCH_ROWS: usize = FAST_RANKS;
+pub const TILE_THREADS: u32 = 512;
+pub const REDUCE_TILE: usize = TILE_THREADS as usize * QUAD_BYTES;
 pub const COPY_TILE: usize = 4 * REDUCE_TILE;
-pub const MEETING_THREADS: u32 = 128;
+/// The fewest threads of a block with a cross-rank barrier.
+pub const BARRIER_THREADS: u32 = 128;
+/// The quads that each lane moves in one of the pipeline's copies.
+pub const TASK_DEPTH: usize = 8;
+pub const PIPELINE_SLOTS: usize = 4;
 pub const EAGER_PACKETS: usize = 512;
 pub const MAX_TRANSFERS: usize = 16;
-pub const LINE_BYTES: usize = 128 + 2 * EAGER_PACKETS * PACKET_BYTES;
-pub const LANE_BYTES: usize = 64;
-/// Where a line keeps its counts of messages: sent, received and acknowledged.
-pub const LINE_COUNT_WORDS: usize = 3;
+pub const MAX_CHANNELS: usize = 64;
+pub const CHANNEL_SLOTS: usize = 2;
+/// The sizes of `Connection` and `PeerCounters`. The first starts with a count of messages, and the second with two.
+pub const CONNECTION_BYTES: usize = 20608;
+pub const PEER_COUNTERS_BYTES: usize = 1048;
 
 pub const ARRIVE: u32 = 1;
 pub const AWAIT: u32 = 2;
@@ -29,16 +39,33 @@ pub const LEAVE: u32 = 4;
 #[repr(C)]
 pub struct Symmetric {
     pub local: u64,
-    pub distances: u64,
+    pub peer_offsets: u64,
+}
+
+impl Symmetric {
+    #[must_use]
+    pub fn advanced(self, bytes: usize) -> Self {
+        Self { local: self.local + bytes as u64, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub barriers: u32,
+    pub packet_rounds: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Call {
     pub team: TeamHandle,
-    pub desks: Symmetric,
+    pub pads: Symmetric,
+    pub counters: u64,
+    pub output: u64,
+    pub output_bytes: u64,
     pub signature: u64,
-    pub desk_words: u32,
+    pub pad_words: u32,
     pub steps: u32,
 }
 
@@ -47,25 +74,25 @@ pub struct Call {
 pub struct Reduction {
     pub data_type: u8,
     pub operation: u8,
-    pub ranks: u16,
+    pub ranks: u8,
+    pub divisor: u8,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Quick {
+pub struct FastOneShot {
     pub call: Call,
     pub mailboxes: u64,
     pub input: u64,
     pub output: u64,
-    pub input_stride: u32,
     pub output_stride: u32,
     pub send_to: u32,
     pub receive_from: u32,
     pub slots: u32,
     pub block_slots: u32,
     pub reduction: Reduction,
-    pub padding: u32,
-    pub distances: [u64; QUICK_RANKS],
+    pub peer_offsets: [u64; FAST_RANKS],
+    pub input_offsets: [u32; FAST_RANKS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,23 +106,38 @@ pub struct Pieces {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Small {
+pub struct OneShot {
     pub call: Call,
     pub mailboxes: u64,
     pub send: Pieces,
     pub receive: Pieces,
     pub bytes: u32,
     pub slot_bits: u16,
-    pub crews: u16,
+    pub groups: u16,
     pub reduction: Reduction,
     pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Places {
+pub struct TwoShot {
+    pub call: Call,
+    pub mailboxes: u64,
+    pub last_flags: u64,
+    pub input: u64,
+    pub bytes: u32,
+    pub task_rows: u32,
+    pub warps: u32,
+    pub reduction: Reduction,
+    pub peer_offsets: [u64; FAST_RANKS],
+    pub row_offsets: [u32; FAST_RANKS],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Addresses {
     pub base: u64,
-    pub distances: u64,
+    pub peer_offsets: u64,
     pub stride: u64,
     pub first: u32,
     pub count: u32,
@@ -103,10 +145,11 @@ pub struct Places {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Bulk {
+pub struct Direct {
     pub call: Call,
-    pub sources: Places,
-    pub targets: Places,
+    pub sources: Addresses,
+    pub targets: Addresses,
+    pub multicast_source: u64,
     pub bytes: u64,
     pub tickets: u64,
     pub reduction: Reduction,
@@ -117,24 +160,50 @@ pub struct Bulk {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub struct Pipeline {
+    pub call: Call,
+    pub input: u64,
+    pub owners: u64,
+    pub sends: u64,
+    pub takes: u64,
+    pub keeps: u64,
+    pub input_stride: u64,
+    pub output_stride: u64,
+    pub slice_bytes: u64,
+    pub end: u64,
+    pub send_cells: Addresses,
+    pub take_cells: Addresses,
+    pub reduce_cells: Addresses,
+    pub multicast_cell: u64,
+    pub result_cell: u64,
+    pub result: u64,
+    pub chunk_bits: u32,
+    pub hops: u32,
+    pub reduction: Reduction,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct Transfer {
     pub buffer: u64,
     pub bytes: u64,
     pub signature: u64,
-    pub distances: u64,
+    pub peer_offsets: u64,
     pub peer: u8,
     pub sends: u8,
-    pub lanes: u16,
-    pub first_slot: u32,
+    pub channels: u8,
+    pub blocks: u8,
+    pub first_channel: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Transfers {
     pub team: TeamHandle,
-    pub lines: Symmetric,
+    pub connections: Symmetric,
     pub scratch: Symmetric,
-    pub line_bytes: u32,
-    pub slot_tiles: u32,
+    pub counters: u64,
+    pub slot_tiles: u64,
     pub list: [Transfer; MAX_TRANSFERS],
 }

@@ -9,18 +9,19 @@ use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, View};
 use symgpu_team::Team;
 
 use super::abi::MAX_TRANSFERS;
+use super::choice::Shape;
+use super::multinode::{self, MultiNode, MultiNodeCall};
 use super::point_to_point::{EAGER_BYTES, Exchange, Message};
 use super::request::{Buffers, Elements, Request, Signature, refuse_overlap};
-use super::route::{Enqueue, Route};
+use super::route::Forced;
 use super::session::Session;
-use super::spanning::{self, Crossing, Spanning};
 use super::state::State;
-use super::{Algorithm, Collective, CommunicatorOptions, Reduction, dma};
+use super::{Algorithm, BufferKind, Choice, Collective, CommunicatorOptions, Reduction, Tuning, dma};
 
 /// Collectives over a team. Clones share one order of calls.
 ///
 /// Every rank makes the same calls in the same order. A call only queues work: it allocates nothing, waits for
-/// nothing, and can be captured. Calls run in the order in which they were queued, also on different streams.
+/// no other rank, and can be captured. Calls run in the order in which they were queued, also on different streams.
 ///
 /// Buffers may be ordinary ones. Those of the team's heap save large messages a copy, and all ranks must then pass
 /// the same range of the same buffer. Ranks that disagree on a call fail the team with
@@ -30,9 +31,9 @@ use super::{Algorithm, Collective, CommunicatorOptions, Reduction, dma};
 #[derive(Clone)]
 pub struct Communicator {
     state: Arc<State>,
-    algorithm: Algorithm,
+    forced: Forced,
     /// Set if the team spans machines. `state` then serves the ranks of this one.
-    span: Option<Arc<Spanning>>,
+    nodes: Option<Arc<MultiNode>>,
 }
 
 impl Communicator {
@@ -46,28 +47,37 @@ impl Communicator {
     #[track_caller]
     pub fn with_options(team: &Team, options: CommunicatorOptions) -> Result<Self> {
         team.platform().call("Communicator::new", || {
-            let algorithm = options.algorithm;
+            let forced = Forced::Algorithm(options.algorithm);
             if !team.spans_machines() {
-                return Ok(Self { algorithm, state: Arc::new(State::new(team, options)?), span: None });
+                return Ok(Self { forced, state: Arc::new(State::new(team, options)?), nodes: None });
             }
             super::state::negotiate(team, &options)?;
-            let span = team.agree(Spanning::new(team, &options))?;
+            let nodes = team.agree(MultiNode::new(team, &options))?;
             let state = team.agree(State::new(&team.node(), options))?;
-            Ok(Self { algorithm, state: Arc::new(state), span: Some(Arc::new(span)) })
+            Ok(Self { forced, state: Arc::new(state), nodes: Some(Arc::new(nodes)) })
         })
     }
 
     /// A clone that forces another algorithm. It involves no other rank, but ranks must agree for each call.
     pub fn using(&self, algorithm: Algorithm) -> Result<Self> {
-        if algorithm == Algorithm::Dma {
-            dma::queues(&self.state).map_err(|error| error.during("Communicator::using"))?;
+        self.forcing(Forced::Algorithm(algorithm)).map_err(|error| error.during("Communicator::using"))
+    }
+
+    /// As [`using`](Self::using), and it forces the blocks and the steps too.
+    pub fn with_choice(&self, choice: Choice) -> Result<Self> {
+        self.forcing(Forced::Choice(choice)).map_err(|error| error.during("Communicator::with_choice"))
+    }
+
+    fn forcing(&self, forced: Forced) -> Result<Self> {
+        if forced.algorithm() == Algorithm::Dma {
+            dma::queues(&self.state)?;
         }
-        Ok(Self { algorithm, ..self.clone() })
+        Ok(Self { forced, ..self.clone() })
     }
 
     /// The team that it serves.
     pub fn team(&self) -> &Team {
-        self.span.as_ref().map_or(&self.state.team, |span| &span.team)
+        self.nodes.as_ref().map_or(&self.state.team, |nodes| &nodes.team)
     }
 
     /// This rank's number.
@@ -80,22 +90,43 @@ impl Communicator {
         self.team().size()
     }
 
-    /// The algorithm of a call whose larger buffer has `bytes` bytes, spread evenly where it has pieces.
-    ///
-    /// On hardware multicast buffers, [`Algorithm::Auto`] takes [`Algorithm::Multicast`] where this says one-shot or
-    /// two-shot.
+    /// The algorithm of [`choice_for`](Self::choice_for) on symmetric buffers.
     pub fn algorithm_for(&self, collective: Collective, bytes: usize) -> Algorithm {
-        let is_divided = collective.scatters() || collective.gathers() || collective == Collective::AllToAllV;
-        let piece = if is_divided { bytes / self.size() } else { bytes };
-        match collective {
-            Collective::AllToAllV | Collective::SendReceive
-                if piece <= EAGER_BYTES && self.team().may_spin() =>
-            {
-                Algorithm::Packets
-            }
-            Collective::AllToAllV | Collective::SendReceive | Collective::Barrier => Algorithm::OneShot,
-            _ => Route::choose(&self.state, self.algorithm, collective, piece).algorithm(),
+        self.choice_for(collective, BufferKind::Symmetric, bytes).algorithm
+    }
+
+    /// How a call runs whose larger buffer has `bytes` bytes, spread evenly where it has pieces.
+    ///
+    /// On hardware multicast buffers, [`Algorithm::Auto`] takes [`Algorithm::Multicast`] for all but small messages.
+    pub fn choice_for(&self, collective: Collective, kind: BufferKind, bytes: usize) -> Choice {
+        let shape = self.shape(collective, kind, bytes);
+        if Tuning::COLLECTIVES.contains(&collective) {
+            return self.forced.choose(&self.state, shape);
         }
+        let is_eager =
+            collective != Collective::Barrier && shape.piece <= EAGER_BYTES && self.team().may_spin();
+        Choice::of(&self.state.layout, if is_eager { Algorithm::Packets } else { Algorithm::OneShot })
+    }
+
+    /// The choices that are worth timing for such a call, the built-in one first. All ranks get the same list, and
+    /// all its choices give the same bits.
+    pub fn choices(&self, collective: Collective, kind: BufferKind, bytes: usize) -> Vec<Choice> {
+        match Tuning::COLLECTIVES.contains(&collective) {
+            true => self.shape(collective, kind, bytes).candidates(&self.state.layout),
+            false => vec![self.choice_for(collective, kind, bytes)],
+        }
+    }
+
+    /// Saves a table in the disk cache. Later communicators with the same GPUs, links and number of ranks on the
+    /// machine load it. Collective.
+    #[track_caller]
+    pub fn save_tuning(&self, tuning: &Tuning) -> Result<()> {
+        self.team().platform().call("Communicator::save_tuning", || tuning.save(&self.state.team))
+    }
+
+    fn shape(&self, collective: Collective, kind: BufferKind, bytes: usize) -> Shape {
+        let is_divided = collective.scatters() || collective.gathers() || collective == Collective::AllToAllV;
+        Shape { collective, kind, piece: if is_divided { bytes / self.size() } else { bytes } }
     }
 
     /// Every rank's `output` becomes the reduction of all inputs, with the same bits on each.
@@ -320,19 +351,20 @@ impl Communicator {
             let buffers = [output.as_bytes(), input.as_bytes()];
             refuse_overlap(buffers[0], buffers[1])?;
             let (collective, elements) = (Collective::AllToAllV, Elements::moved::<T>());
-            if let Some(span) = &self.span {
+            if let Some(nodes) = &self.nodes {
                 let in_bytes = |ranges: &[Range<usize>]| {
                     Vec::from_iter(
                         ranges.iter().map(|range| range.start * elements.size..range.end * elements.size),
                     )
                 };
-                let signature = spanning::signature(collective, elements, 0, 0, Algorithm::Auto);
-                return self.across(span, stream, &buffers, signature, |call| {
+                let signature = multinode::signature(collective, elements, 0, 0, Algorithm::Auto);
+                let outputs = Vec::from_iter(receives.iter().map(|message| message.data));
+                return self.across(nodes, stream, &buffers, &outputs, signature, |call| {
                     call.all_to_all(buffers[0], &in_bytes(from_each), buffers[1], &in_bytes(to_each))
                 });
             }
             let width = self.state.layout.peers_per_launch();
-            Session::run(&self.state, stream, &buffers, 0, |session| {
+            Session::run(&self.state, stream, &buffers, None, 0, |session| {
                 sends.chunks(width).zip(receives.chunks(width)).try_for_each(|(sends, receives)| {
                     Exchange { session, collective, elements, width, sends, receives }.enqueue()
                 })
@@ -381,10 +413,10 @@ impl Communicator {
     #[track_caller]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.team().platform().call("Communicator::barrier", || {
-            if let Some(span) = &self.span {
+            if let Some(nodes) = &self.nodes {
                 let signature =
-                    spanning::signature(Collective::Barrier, Elements::moved::<u8>(), 0, 0, Algorithm::Auto);
-                return self.across(span, stream, &[], signature, |call| call.barrier());
+                    multinode::signature(Collective::Barrier, Elements::moved::<u8>(), 0, 0, Algorithm::Auto);
+                return self.across(nodes, stream, &[], &[], signature, |call| call.barrier());
             }
             let signature = Signature {
                 collective: Collective::Barrier,
@@ -392,14 +424,14 @@ impl Communicator {
                 root: 0,
                 bytes: 0,
                 algorithm: Algorithm::Auto,
-                buffers: [0; 3],
+                buffers: [0; 4],
             };
-            Session::run(&self.state, stream, &[], signature.word(), Session::meet)
+            Session::run(&self.state, stream, &[], None, signature.word(), Session::barrier)
         })
     }
 
     #[track_caller]
-    fn run(
+    pub(super) fn run(
         &self,
         operation: &'static str,
         stream: &Stream,
@@ -411,17 +443,15 @@ impl Communicator {
         let team = self.team();
         team.platform().call(operation, || {
             let request = Request::new(collective, elements, buffers, root, (team.rank(), team.size()))?;
-            if let Some(span) = &self.span {
+            if let Some(nodes) = &self.nodes {
                 let signature =
-                    spanning::signature(collective, elements, root, request.piece, self.algorithm);
-                return self.across(span, stream, &[request.output, request.input], signature, |call| {
+                    multinode::signature(collective, elements, root, request.piece, self.forced.algorithm());
+                let (buffers, output) = ([request.output, request.input], request.written(team.rank()));
+                return self.across(nodes, stream, &buffers, output.as_slice(), signature, |call| {
                     call.regular(&request)
                 });
             }
-            let route = Route::for_request(&self.state, self.algorithm, &request);
-            let signature = request.signature(team, route.algorithm()).word();
-            let buffers = [request.output, request.input];
-            Session::run(&self.state, stream, &buffers, signature, |session| route.enqueue(session, &request))
+            self.forced.enqueue(&self.state, stream, &request)
         })
     }
 
@@ -448,26 +478,36 @@ impl Communicator {
             let buffers: SmallVec<[_; 2]> = messages().map(|message| message.data).collect();
             let collective = Collective::SendReceive;
             let here = |send: Option<Message<'_>>, receive: Option<Message<'_>>| {
-                Session::run(&self.state, stream, &buffers, 0, |session| {
+                Session::run(&self.state, stream, &buffers, None, 0, |session| {
                     let (sends, receives) = (send.as_slice(), receive.as_slice());
                     Exchange { session, collective, elements, width: 1, sends, receives }.enqueue()
                 })
             };
-            let Some(span) = &self.span else { return here(send, receive) };
-            let signature = spanning::signature(collective, elements, 0, 0, Algorithm::Auto);
-            self.across(span, stream, &buffers, signature, |call| call.pair(send, receive, here))
+            let Some(nodes) = &self.nodes else { return here(send, receive) };
+            let signature = multinode::signature(collective, elements, 0, 0, Algorithm::Auto);
+            let output = receive.map(|message| message.data);
+            self.across(nodes, stream, &buffers, output.as_slice(), signature, |call| {
+                call.pair(send, receive, here)
+            })
         })
     }
 
+    /// Queues a call of a team that spans machines. `outputs` are the parts of `buffers` that it writes.
     fn across(
         &self,
-        span: &Spanning,
+        nodes: &MultiNode,
         stream: &Stream,
         buffers: &[View<'_, u8>],
+        outputs: &[View<'_, u8>],
         signature: symgpu_team::extend::Signature,
-        enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
+        enqueue: impl FnOnce(&MultiNodeCall<'_>) -> Result<()>,
     ) -> Result<()> {
-        span.run(&Self { span: None, ..self.clone() }, stream, buffers, signature, enqueue)
+        nodes.run(&Self { nodes: None, ..self.clone() }, stream, buffers, signature, |call| {
+            enqueue(call)?;
+            Session::run(&self.state, stream, buffers, None, 0, |session| {
+                outputs.iter().try_for_each(|&output| session.end_after_stream_wait(Some(output)))
+            })
+        })
     }
 }
 

@@ -3,12 +3,12 @@
 use symgpu_hal::{AsView, Error, ErrorKind, Result};
 use symgpu_team::DmaQueues;
 
-use super::Collective;
-use super::bulk::{Area, GRAIN, copy_here};
+use super::direct::{Area, GRAIN, copy_here};
 use super::request::Request;
 use super::route::Enqueue;
 use super::session::Session;
 use super::state::State;
+use super::{Choice, Collective};
 
 pub struct Dma;
 
@@ -22,19 +22,19 @@ pub fn queues(state: &State) -> Result<&DmaQueues> {
 }
 
 impl Enqueue for Dma {
-    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>) -> Result<()> {
+    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>, _: Choice) -> Result<()> {
         let (state, stream) = (session.state, session.stream);
         let (queues, rank, ranks) = (queues(state)?, state.team.rank(), state.team.size());
         let output = Area::of(session, request.output, request.piece);
         let is_staged =
-            output.distances == 0 || (request.in_place && request.collective == Collective::AllToAll);
+            output.peer_offsets == 0 || (request.in_place && request.collective == Collective::AllToAll);
         let round =
-            if is_staged { state.layout.scratch_bytes / ranks / GRAIN * GRAIN } else { request.piece };
+            if is_staged { state.layout.staging_bytes() / ranks / GRAIN * GRAIN } else { request.piece };
         let target = if is_staged { state.scratch.view() } else { request.output };
         for offset in (0..request.piece).step_by(round) {
             let bytes = round.min(request.piece - offset);
             let to = target.slice(rank * round..rank * round + bytes)?;
-            session.meet()?;
+            session.barrier()?;
             queues.wait(&stream.record()?)?;
             // Ranks start at different peers, so that they do not all crowd one link.
             for peer in (1..=ranks).map(|step| (rank + step) % ranks) {
@@ -45,7 +45,7 @@ impl Enqueue for Dma {
                 }
             }
             stream.wait(&queues.record()?)?;
-            session.meet()?;
+            session.barrier()?;
             if is_staged {
                 copy_here(session, output.advanced(offset), Area::scratch(session, round), ranks, bytes)?;
             }

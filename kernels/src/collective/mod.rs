@@ -1,23 +1,29 @@
-//! Collectives. A call is checked and becomes a [`Request`](request::Request), and a [route](route) turns that
-//! into launches of the kernels in `device/collective`.
+//! Collectives. A call is checked and becomes a [`Request`](request::Request). A [route](route) turns that into
+//! launches of the kernels in `device/collective`, as the tuned or the built-in [`Choice`] says.
 
 mod abi;
-mod bulk;
+mod call_lock;
+mod choice;
 mod communicator;
+mod direct;
 mod dma;
+mod kernels;
 mod layout;
 mod multicast;
+mod multinode;
 mod options;
 mod packets;
+mod pipeline;
 mod point_to_point;
 mod reduction;
 mod request;
 mod route;
 mod session;
-mod spanning;
 mod state;
-mod turn;
+mod tuning;
 
+pub use choice::{BufferKind, Choice};
 pub use communicator::Communicator;
 pub use options::{Algorithm, Collective, CommunicatorOptions};
 pub use reduction::{DataType, Reduce, ReduceAs, Reducible, Reduction};
+pub use tuning::Tuning;

@@ -67,23 +67,33 @@ pub enum Algorithm {
     /// Chosen by size.
     #[default]
     Auto,
-    /// Data travels with its own flags, through mailboxes: the lowest latency, at twice the bytes.
+    /// One hop of the LL protocol, in which data travels with its own flags: the lowest latency, at twice the bytes.
     Packets,
     /// Data goes straight from where it is to each rank that needs it.
     OneShot,
     /// Each rank fetches one slice and hands it to all who need it. For all-reduce, broadcast and reduce.
     TwoShot,
-    /// Two-shot with the switch summing and storing, in any order. For all-reduce. Where the buffers, the type or
-    /// [`deterministic`](CommunicatorOptions::deterministic) rule that out, it is emulated by plain two-shot.
+    /// The switch (NVLS) sums, in any order, and stores to all ranks. For all-reduce, reduce-scatter, all-gather and
+    /// broadcast. Where the hardware, the type or [`deterministic`](CommunicatorOptions::deterministic) rule that out,
+    /// it is emulated by two-shot or one-shot.
     Multicast,
     /// The copy engines move the data. For all-gather and all-to-all, with [`CommunicatorOptions::dma`].
     Dma,
+    /// Two-shot in the LL protocol, with no fence or barrier. For all-reduce, on up to 8 ranks.
+    TwoShotPackets,
 }
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: &[Self] =
-        &[Self::Auto, Self::Packets, Self::OneShot, Self::TwoShot, Self::Multicast, Self::Dma];
+    pub const ALL: &[Self] = &[
+        Self::Auto,
+        Self::Packets,
+        Self::OneShot,
+        Self::TwoShot,
+        Self::Multicast,
+        Self::Dma,
+        Self::TwoShotPackets,
+    ];
 
     fn names(self) -> &'static [&'static str] {
         match self {
@@ -93,6 +103,7 @@ impl Algorithm {
             Self::TwoShot => &["two-shot"],
             Self::Multicast => &["multicast"],
             Self::Dma => &["dma"],
+            Self::TwoShotPackets => &["two-shot-packets"],
         }
     }
 }
@@ -146,15 +157,14 @@ impl CommunicatorOptions {
         self
     }
 
-    /// Limits the blocks that move data, to leave more of the device to other work.
+    /// Sets the most blocks that move data, up to 128 and to one for each multiprocessor. The default is 64.
     #[must_use]
     pub fn max_blocks(mut self, blocks: u32) -> Self {
         self.max_blocks = Some(blocks);
         self
     }
 
-    /// Starts the device's counts of calls here, so that a test can reach their wrap.
-    #[doc(hidden)]
+    /// Starts the device's counts of calls here, so that a test can reach their wrap at 2^32.
     #[must_use]
     pub fn first_epoch(mut self, epoch: u32) -> Self {
         self.first_epoch = epoch;

@@ -1,31 +1,78 @@
-//! Small messages, sent as packets to the peers' mailboxes.
+//! Small messages, sent as packets (the LL protocol) to the peers' mailboxes.
 
 use std::ops::Range;
 
 use symgpu_hal::{Launch, Result};
 
-use super::abi::{self, ARRIVE, AWAIT, MAILBOX_SLOTS, PAIR_BYTES, QUICK_RANKS};
+use super::Choice;
+use super::abi::{
+    self, ARRIVE, AWAIT, FAST_RANKS, MAILBOX_SLOTS, MAX_ROW_WARPS, PAIR_BYTES, QUAD_BYTES, ROW_BYTES,
+    ROW_LANES,
+};
 use super::request::Request;
 use super::route::Enqueue;
 use super::session::Session;
-use super::state::fast_sum;
 
 /// Fewer packets than this do not pay for a block of their own.
 const LEAST_BLOCK_SLOTS: usize = 128;
 
 pub struct Packets;
+pub struct TwoShotPackets;
+
+impl Enqueue for TwoShotPackets {
+    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>, choice: Choice) -> Result<()> {
+        let (state, layout) = (session.state, &session.state.layout);
+        // A task is a row for each rank. The warps all get the same number of tasks, or nearly.
+        let tasks = request.piece.div_ceil(layout.ranks * ROW_BYTES);
+        let blocks = choice.blocks_within(layout.two_shot_blocks).min(tasks);
+        let warps = tasks.div_ceil(blocks * tasks.div_ceil(blocks * MAX_ROW_WARPS));
+        let job = abi::TwoShot {
+            call: session.call(ARRIVE | AWAIT),
+            mailboxes: state.control_at(layout.two_shot_offset()),
+            last_flags: state.counters_at(layout.last_flags_offset()),
+            input: request.input.address(),
+            bytes: request.piece as u32,
+            task_rows: layout.task_rows() as u32,
+            warps: warps as u32,
+            reduction: session.reduction(request),
+            peer_offsets: state.next_peer_offsets,
+            row_offsets: std::array::from_fn(|step| match step < layout.ranks {
+                true => ((state.team.rank() + step) % layout.ranks * ROW_BYTES) as u32,
+                false => u32::MAX,
+            }),
+        };
+        let is_regular =
+            (job.input | request.output.address() | request.piece as u64).is_multiple_of(QUAD_BYTES as u64);
+        let sum = request
+            .elements
+            .reduction
+            .filter(|_| is_regular)
+            .and_then(|how| state.kernels.ll_two_shot_sum.get(how));
+        session.launch(
+            sum.unwrap_or(&state.kernels.ll_two_shot_reduce),
+            shape(session, blocks, warps * ROW_LANES),
+            job,
+        )
+    }
+}
+
+/// Whole warps for the threads that move data, and one more to exchange the flags.
+fn shape(session: &Session<'_>, blocks: usize, threads: usize) -> Launch {
+    let warp = session.state.team.device().info().warp_size;
+    Launch::new(blocks as u32, (threads as u32).next_multiple_of(warp) + warp)
+}
 
 /// One launch's share of the pieces.
 struct Round {
     send: abi::Pieces,
     receive: abi::Pieces,
     bytes: usize,
-    blocks: u32,
+    blocks: usize,
     block_slots: usize,
 }
 
 impl Enqueue for Packets {
-    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>) -> Result<()> {
+    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>, _: Choice) -> Result<()> {
         let state = session.state;
         let pieces =
             |buffer: u64, strided: bool, takes_part: Range<usize>, peers: Range<usize>| abi::Pieces {
@@ -46,7 +93,7 @@ impl Enqueue for Packets {
                 send: pieces(input, request.collective.scatters(), request.senders(), request.receivers()),
                 receive: pieces(output, request.collective.gathers(), request.receivers(), request.senders()),
                 bytes,
-                blocks: slots.div_ceil(block_slots) as u32,
+                blocks: slots.div_ceil(block_slots),
                 block_slots,
             };
             round.enqueue(session, request)?;
@@ -58,57 +105,54 @@ impl Enqueue for Packets {
 impl Round {
     fn enqueue(&self, session: &Session<'_>, request: &Request<'_>) -> Result<()> {
         let (state, kernels) = (session.state, &session.state.kernels);
-        let quick = match request.elements.reduction.map(fast_sum) {
-            None => Some(&kernels.quick_copy),
-            Some(None) => None,
-            Some(Some(sum)) if request.collective.scatters() => Some(&kernels.quick_scatter[sum]),
-            Some(Some(sum)) => Some(&kernels.quick_sum[sum]),
+        let (rank, ranks) = (state.team.rank(), state.layout.ranks);
+        let mailboxes = state.control_at(state.layout.one_shot_offset());
+        let fast = match request.elements.reduction {
+            None => Some(&kernels.ll_fast_copy),
+            Some(how) if request.collective.scatters() => kernels.ll_fast_scatter.get(how),
+            Some(how) => kernels.ll_fast_sum.get(how),
         };
-        if let Some(kernel) = quick.filter(|_| state.team.may_spin() && self.is_regular(state.layout.ranks)) {
-            let mask = |pieces: &abi::Pieces| ((1 << pieces.count) - 1) << pieces.first;
-            let job = abi::Quick {
+        if let Some(kernel) = fast.filter(|_| state.team.may_spin() && self.is_regular(ranks)) {
+            let mask = |pieces: &abi::Pieces| ((1_u32 << pieces.count) - 1) << pieces.first;
+            let send_to = mask(&self.send);
+            let job = abi::FastOneShot {
                 call: session.call(ARRIVE | AWAIT),
-                mailboxes: state.mailboxes(),
+                mailboxes,
                 input: self.send.buffer,
                 output: self.receive.buffer,
-                input_stride: self.send.stride as u32,
                 output_stride: self.receive.stride as u32,
-                send_to: mask(&self.send),
+                send_to: (send_to | send_to << ranks) >> rank & ((1 << ranks) - 1),
                 receive_from: mask(&self.receive),
                 slots: (self.bytes / PAIR_BYTES) as u32,
                 block_slots: self.block_slots as u32,
                 reduction: session.reduction(request),
-                padding: 0,
-                distances: state.near_distances,
+                peer_offsets: state.next_peer_offsets,
+                input_offsets: std::array::from_fn(|step| {
+                    ((rank + step) % ranks) as u32 * self.send.stride as u32
+                }),
             };
-            return session.launch(kernel, self.shape(session, 1), job);
+            return session.launch(kernel, shape(session, self.blocks, self.block_slots), job);
         }
-        let kernel =
-            if request.elements.reduction.is_some() { &kernels.small_reduce } else { &kernels.small_copy };
-        let crews = (MAILBOX_SLOTS / self.block_slots).min(state.layout.ranks);
-        session.launch_in_steps(kernel, self.shape(session, crews), ARRIVE | AWAIT, |call| abi::Small {
+        let kernel = if request.elements.reduction.is_some() { &kernels.ll_reduce } else { &kernels.ll_copy };
+        let groups = (MAILBOX_SLOTS / self.block_slots).min(ranks);
+        let shape = shape(session, self.blocks, self.block_slots * groups);
+        session.launch_in_steps(kernel, shape, ARRIVE | AWAIT, |call| abi::OneShot {
             call,
-            mailboxes: state.mailboxes(),
+            mailboxes,
             send: self.send,
             receive: self.receive,
             bytes: self.bytes as u32,
             slot_bits: self.block_slots.ilog2() as u16,
-            crews: crews as u16,
+            groups: groups as u16,
             reduction: session.reduction(request),
             padding: 0,
         })
     }
 
-    /// Whether the quick kernels can do it.
+    /// Whether the fast kernels can do it.
     fn is_regular(&self, ranks: usize) -> bool {
         let strides = self.send.stride | self.receive.stride;
         let bits = self.send.buffer | self.receive.buffer | strides | self.bytes as u64;
-        ranks <= QUICK_RANKS && bits.is_multiple_of(PAIR_BYTES as u64) && strides < 1 << 28
-    }
-
-    /// Whole warps for the data, and one more to greet the peers.
-    fn shape(&self, session: &Session<'_>, crews: usize) -> Launch {
-        let warp = session.state.team.device().info().warp_size;
-        Launch::new(self.blocks, ((self.block_slots * crews) as u32).next_multiple_of(warp) + warp)
+        ranks <= FAST_RANKS && bits.is_multiple_of(PAIR_BYTES as u64) && strides < 1 << 28
     }
 }

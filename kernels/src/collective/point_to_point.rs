@@ -1,11 +1,12 @@
 //! Messages between pairs of ranks: send, receive and all-to-all-v.
 
 use bytemuck::Zeroable;
-use symgpu_hal::{Launch, Result};
+use symgpu_hal::{AsView, Launch, Result};
 pub use symgpu_team::extend::Message;
 
-use super::abi::{self, BULK_THREADS, COPY_TILE, EAGER_PACKETS, PAIR_BYTES};
-use super::bulk::{Area, copy_here};
+use super::abi::{self, COPY_TILE, EAGER_PACKETS, PAIR_BYTES, TILE_THREADS};
+use super::direct::{Area, copy_here};
+use super::layout::FEW_BLOCKS;
 use super::request::{Elements, Signature};
 use super::session::Session;
 use super::{Algorithm, Collective};
@@ -32,7 +33,7 @@ impl Exchange<'_> {
                 self.receives.iter().enumerate().map(|(index, receive)| self.transfer(index, receive, false)),
             ))
         } else {
-            self.enqueue_between_gates()
+            self.enqueue_with_stream_waits()
         }
     }
 
@@ -41,24 +42,35 @@ impl Exchange<'_> {
         let Self { collective, elements, .. } = *self;
         let bytes = message.data.len();
         let signature =
-            Signature { collective, elements, root: 0, bytes, algorithm: Algorithm::Auto, buffers: [0; 3] };
+            Signature { collective, elements, root: 0, bytes, algorithm: Algorithm::Auto, buffers: [0; 4] };
         abi::Transfer {
             signature: signature.word(),
             peer: message.peer as u8,
             sends: sends.into(),
+            blocks: 1,
             ..Zeroable::zeroed()
         }
     }
 
     fn transfer(&self, index: usize, message: &Message<'_>, sends: bool) -> abi::Transfer {
         let state = self.session.state;
-        let (bytes, most_lanes) = (message.data.len(), state.layout.lanes / self.width);
+        let (bytes, most_channels) = (message.data.len(), state.layout.channels / self.width);
+        let channels = if bytes <= EAGER_BYTES { 0 } else { bytes.div_ceil(COPY_TILE).min(most_channels) };
+        let peer_offsets = state.peer_offsets(message.data);
+        let blocks = match sends {
+            // The sender writes straight into the buffer, so the receiver only waits.
+            false if peer_offsets != 0 || message.peer == state.team.rank() => 1,
+            // A receive on its own may wait for long, and should leave the GPU to other work meanwhile.
+            false if self.sends.is_empty() => channels.min(FEW_BLOCKS),
+            _ => channels,
+        };
         abi::Transfer {
             buffer: message.data.address(),
             bytes: bytes as u64,
-            distances: state.distances(message.data),
-            lanes: if bytes <= EAGER_BYTES { 0 } else { bytes.div_ceil(COPY_TILE).min(most_lanes) as u16 },
-            first_slot: (index * most_lanes) as u32,
+            peer_offsets,
+            channels: channels as u8,
+            blocks: blocks.max(1) as u8,
+            first_channel: (index * most_channels) as u32,
             ..self.header(message, sends)
         }
     }
@@ -67,35 +79,35 @@ impl Exchange<'_> {
         let state = self.session.state;
         let mut job = abi::Transfers {
             team: state.team.handle(),
-            lines: state.lines(),
-            scratch: state.scratch(),
-            line_bytes: state.layout.line_bytes() as u32,
-            slot_tiles: (state.layout.scratch_bytes / COPY_TILE / state.layout.lanes) as u32,
+            connections: state.control_handle.advanced(state.layout.connections_offset()),
+            scratch: state.scratch_handle,
+            counters: state.counters_at(state.layout.peer_counters_offset()),
+            slot_tiles: state.layout.slot_tiles() as u64,
             list: Zeroable::zeroed(),
         };
-        let (mut count, mut lanes, mut bytes) = (0, 1, 1);
+        let (mut count, mut blocks, mut bytes) = (0, 1, 1);
         for (entry, transfer) in job.list.iter_mut().zip(transfers) {
             *entry = transfer;
-            (count, lanes, bytes) = (count + 1, lanes.max(transfer.lanes), bytes.max(transfer.bytes));
+            (count, blocks, bytes) = (count + 1, blocks.max(transfer.blocks), bytes.max(transfer.bytes));
         }
         // A receiver's first warp waits for the header while the others take the packets.
         let warp = state.team.device().info().warp_size;
-        let packets = bytes.div_ceil(PAIR_BYTES as u64).min(BULK_THREADS.into()) as u32;
-        let threads = (packets.next_multiple_of(warp) + warp).min(BULK_THREADS);
+        let packets = bytes.div_ceil(PAIR_BYTES as u64).min(TILE_THREADS.into()) as u32;
+        let threads = (packets.next_multiple_of(warp) + warp).min(TILE_THREADS);
         self.session.launch(
             &state.kernels.transfer,
-            Launch::new_3d([lanes.into(), count, 1], [threads, 1, 1]),
+            Launch::new_3d([blocks.into(), count, 1], [threads, 1, 1]),
             job,
         )
     }
 
     /// Where kernels may not spin: in each round the sender fills a slot of its scratch memory, and the receiver
     /// fetches it. A post waits until the one before it was taken, so two more posts tell the sender that the slot
-    /// is free, and the gate in the other direction stays free for messages that go that way.
-    fn enqueue_between_gates(&self) -> Result<()> {
+    /// is free, and the flag in the other direction stays free for messages that go that way.
+    fn enqueue_with_stream_waits(&self) -> Result<()> {
         let Self { session, sends, receives, .. } = *self;
         let (state, stream, team) = (session.state, session.stream, &session.state.team);
-        let slot_bytes = state.layout.scratch_bytes / self.width / COPY_TILE * COPY_TILE;
+        let slot_bytes = state.layout.staging_bytes() / self.width / COPY_TILE * COPY_TILE;
         let slot = |index: usize| Area::scratch(session, 0).advanced(index * slot_bytes);
         let longest = sends.iter().chain(receives).map(|message| message.data.len()).max().unwrap_or(0);
         // The first launch puts this call after the communicator's earlier ones, even if it has no blocks.
@@ -106,7 +118,7 @@ impl Exchange<'_> {
                 let bytes = slot_bytes.min(message.data.len().saturating_sub(offset));
                 (Area::of(session, message.data, 0).advanced(offset), bytes)
             };
-            let pass_gates = || {
+            let exchange_flags = || {
                 sends.iter().filter(is_active).try_for_each(|send| team.flag_post(stream, send.peer))?;
                 receives.iter().filter(is_active).try_for_each(|receive| team.flag_wait(stream, receive.peer))
             };
@@ -114,18 +126,21 @@ impl Exchange<'_> {
                 let (from, bytes) = part(send);
                 copy_here(session, slot(index), from, 1, bytes)?;
             }
-            pass_gates()?;
+            exchange_flags()?;
             if offset == 0 {
                 self.launch(receives.iter().map(|receive| self.header(receive, false)))?;
             }
             for (index, receive) in receives.iter().enumerate() {
                 let (to, bytes) = part(receive);
-                let base = team.peer_address(symgpu_hal::AsView::view(&state.scratch), receive.peer)?;
+                let base = team.peer_address(state.scratch.view(), receive.peer)?;
                 copy_here(session, to, Area { base, ..slot(0) }.advanced(index * slot_bytes), 1, bytes)?;
             }
-            pass_gates()?;
-            pass_gates()?;
+            exchange_flags()?;
+            exchange_flags()?;
         }
-        session.note_end()
+        if receives.is_empty() {
+            return session.end_after_stream_wait(None);
+        }
+        receives.iter().try_for_each(|receive| session.end_after_stream_wait(Some(receive.data)))
     }
 }

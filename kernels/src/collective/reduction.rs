@@ -1,5 +1,6 @@
 //! What a reduction computes, and on which elements.
 
+use std::any::TypeId;
 use std::fmt;
 use std::str::FromStr;
 
@@ -13,7 +14,8 @@ use symgpu_hal::{Error, Pod, Result, bf16, f16};
 pub enum Reduce {
     /// The sum.
     Sum,
-    /// The sum divided by the number of ranks. Integers round towards zero, and only a 64-bit sum can wrap.
+    /// The sum divided by the number of ranks. It is right also where the sum would overflow. Integers round
+    /// towards zero.
     Mean,
     /// The product.
     Product,
@@ -123,6 +125,9 @@ macro_rules! data_types {
         impl DataType {
             /// Every type.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The Rust types, in the same order.
+            pub(super) const IDS: &[TypeId] = &[$(TypeId::of::<$rust>()),*];
 
             /// An element's size in bytes.
             pub fn size(self) -> usize {

@@ -1,11 +1,14 @@
 //! One checked call of a collective in which every rank has pieces of the same length.
 
+use std::any::TypeId;
 use std::ops::Range;
 
 use symgpu_hal::{Error, Pod, Result, View};
 use symgpu_team::Team;
 
-use super::{Algorithm, Collective, ReduceAs};
+use super::abi::QUAD_BYTES;
+use super::state::State;
+use super::{Algorithm, BufferKind, Collective, DataType, ReduceAs};
 
 /// Who sends what to whom.
 impl Collective {
@@ -34,16 +37,42 @@ impl Collective {
 #[derive(Clone, Copy)]
 pub struct Elements {
     pub size: usize,
+    /// What ranks compare of the type. It is below 32, and the same for a number type whether it is reduced or moved.
+    pub type_code: u8,
     pub reduction: Option<ReduceAs>,
+    /// What a mean divides by, if not by the number of ranks.
+    pub divisor: Option<u8>,
 }
 
 impl Elements {
-    pub fn moved<T>() -> Self {
-        Self { size: size_of::<T>(), reduction: None }
+    pub fn moved<T: Pod>() -> Self {
+        // The number types that no reduction takes follow those of `DataType`. Any other type is known by its size.
+        const OTHER_NUMBERS: [TypeId; 4] =
+            [TypeId::of::<i16>(), TypeId::of::<u16>(), TypeId::of::<i128>(), TypeId::of::<u128>()];
+        let id = match TypeId::of::<T>() {
+            id if id == TypeId::of::<usize>() => TypeId::of::<u64>(),
+            id if id == TypeId::of::<isize>() => TypeId::of::<i64>(),
+            id => id,
+        };
+        let mut numbers = DataType::IDS.iter().chain(&OTHER_NUMBERS);
+        let by_size =
+            DataType::IDS.len() + OTHER_NUMBERS.len() + size_of::<T>().trailing_zeros().min(5) as usize;
+        let type_code = numbers.position(|&number| number == id).unwrap_or(by_size) as u8;
+        Self { size: size_of::<T>(), type_code, reduction: None, divisor: None }
     }
 
-    pub fn reduced(reduction: ReduceAs) -> Self {
-        Self { size: reduction.data_type.size(), reduction: Some(reduction) }
+    pub fn reduced(how: ReduceAs) -> Self {
+        Self {
+            size: how.data_type.size(),
+            type_code: how.data_type as u8,
+            reduction: Some(how),
+            divisor: None,
+        }
+    }
+
+    /// The reduction's number, or zero.
+    pub fn operation(self) -> u64 {
+        self.reduction.map_or(0, |how| how.reduce as u64)
     }
 
     fn count(self, bytes: usize) -> usize {
@@ -156,7 +185,28 @@ impl<'a> Request<'a> {
         self.all_or_root(Collective::Reduce)
     }
 
-    pub fn signature(&self, team: &Team, algorithm: Algorithm) -> Signature {
+    /// The output, if the call writes to it on this rank.
+    pub fn written(&self, rank: usize) -> Option<View<'a, u8>> {
+        self.receivers().contains(&rank).then_some(self.output)
+    }
+
+    /// Whether the kernels can use the peers' copies of a buffer with so many pieces. Reductions need whole quads.
+    pub fn is_reachable(&self, state: &State, view: View<'_, u8>, pieces: usize) -> bool {
+        let bits = view.address() | if pieces > 1 { self.piece as u64 } else { 0 };
+        state.peer_offsets(view) != 0
+            && (self.elements.reduction.is_none() || bits.is_multiple_of(QUAD_BYTES as u64))
+    }
+
+    pub fn kind(&self, state: &State) -> BufferKind {
+        let input =
+            !self.collective.shares_input() || self.is_reachable(state, self.input, self.input_pieces());
+        let output =
+            !self.collective.shares_output() || self.is_reachable(state, self.output, self.output_pieces());
+        if input && output { BufferKind::Symmetric } else { BufferKind::Ordinary }
+    }
+
+    /// `geometry` stands for the blocks and steps, if the caller has forced those.
+    pub fn signature(&self, team: &Team, algorithm: Algorithm, geometry: u64) -> Signature {
         let Self { collective, elements, root, piece: bytes, .. } = *self;
         // Small messages could do without, but a program that works at one size should work at all sizes.
         let place = |view: View<'_, u8>, is_shared: bool| {
@@ -165,7 +215,14 @@ impl<'a> Request<'a> {
         let (input, output) =
             (place(self.input, collective.shares_input()), place(self.output, collective.shares_output()));
         let swaps = collective == Collective::AllToAll && self.in_place && output != 0;
-        Signature { collective, elements, root, bytes, algorithm, buffers: [input, output, swaps.into()] }
+        Signature {
+            collective,
+            elements,
+            root,
+            bytes,
+            algorithm,
+            buffers: [input, output, swaps.into(), geometry],
+        }
     }
 
     fn all_or_root(&self, rooted: Collective) -> Range<usize> {
@@ -191,26 +248,21 @@ pub struct Signature {
     pub bytes: usize,
     pub algorithm: Algorithm,
     /// Whatever else decides which memory a peer touches.
-    pub buffers: [u64; 3],
+    pub buffers: [u64; 4],
 }
 
 impl Signature {
     pub fn word(&self) -> u64 {
         /// The greatest prime that fits the field.
-        const COUNT_MODULUS: u64 = (1 << 22) - 3;
-        const MOVED_TYPES: u64 = 10;
-        let (data_type, operation) = match self.elements.reduction {
-            Some(ReduceAs { reduce, data_type }) => (data_type as u64, reduce as u64),
-            None => (MOVED_TYPES + u64::from(self.elements.size.trailing_zeros().min(5)), 0),
-        };
+        const COUNT_MODULUS: u64 = (1 << 21) - 9;
         let mix = |hash: u64, value: u64| (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let buffers = self.buffers.into_iter().chain([0]).fold(mix(0, self.bytes as u64), mix);
         (self.collective as u64) << 60
-            | data_type << 56
-            | operation << 53
-            | (self.root as u64) << 47
+            | u64::from(self.elements.type_code) << 55
+            | self.elements.operation() << 52
+            | (self.root as u64) << 46
             | (self.bytes as u64 % COUNT_MODULUS) << 25
-            | (self.algorithm as u64) << 22
-            | buffers >> 44 << 2
+            | buffers >> 44 << 5
+            | (self.algorithm as u64) << 2
     }
 }

@@ -1,71 +1,85 @@
 //! Choosing an algorithm, and the one interface that all of them have.
 
 use enum_dispatch::enum_dispatch;
-use symgpu_hal::Result;
+use symgpu_hal::{Result, Stream};
 
-use super::bulk::{OneShot, TwoShot};
+use super::choice::Shape;
+use super::direct::{OneShot, TwoShot};
 use super::dma::Dma;
-use super::multicast::{InHardware, Multicast};
-use super::packets::Packets;
+use super::multicast::Multicast;
+use super::packets::{Packets, TwoShotPackets};
 use super::request::Request;
 use super::session::Session;
 use super::state::State;
-use super::{Algorithm, Collective};
-
-/// Packets win while all that a rank receives fits in this.
-const PACKET_BYTES: usize = 256 << 10;
-/// One shot saves ordinary buffers a copy, which pays while all that a rank reads fits in this.
-const ONE_SHOT_BYTES: usize = 1 << 20;
+use super::{Algorithm, Choice};
 
 #[enum_dispatch]
 pub trait Enqueue {
     /// Queues this rank's part of the request.
-    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>) -> Result<()>;
+    fn enqueue(&self, session: &Session<'_>, request: &Request<'_>, choice: Choice) -> Result<()>;
 }
 
 #[enum_dispatch(Enqueue)]
-pub enum Route {
+enum Route {
     Packets,
+    TwoShotPackets,
     OneShot,
     TwoShot,
     Multicast,
     Dma,
 }
 
-impl Route {
-    /// Ranks that agree on the request get the same answer.
-    pub fn for_request(state: &State, forced: Algorithm, request: &Request<'_>) -> Self {
-        let route = Self::choose(state, forced, request.collective, request.piece);
-        // Between two ranks the switch saves no traffic.
-        let may_improve =
-            forced == Algorithm::Auto && state.layout.ranks > 2 && !matches!(route, Self::Packets(_));
-        if may_improve && InHardware::of(state, request).is_some() { Multicast.into() } else { route }
-    }
+/// What the caller has fixed. It applies to the collectives that have its algorithm.
+#[derive(Clone, Copy)]
+pub enum Forced {
+    Algorithm(Algorithm),
+    Choice(Choice),
+}
 
-    /// The choice before the buffers are known.
-    pub fn choose(state: &State, forced: Algorithm, collective: Collective, piece: usize) -> Self {
-        let layout = &state.layout;
-        let has_slices = !collective.scatters() && !collective.gathers();
-        match forced {
-            _ if piece == 0 => Packets.into(),
-            Algorithm::Packets => Packets.into(),
-            Algorithm::OneShot => OneShot.into(),
-            Algorithm::TwoShot if has_slices => TwoShot.into(),
-            Algorithm::Multicast if collective == Collective::AllReduce => Multicast.into(),
-            Algorithm::Dma if collective.gathers() => Dma.into(),
-            _ if piece <= layout.packet_capacity().min(PACKET_BYTES / layout.ranks) => Packets.into(),
-            _ if has_slices && piece > ONE_SHOT_BYTES / layout.ranks => TwoShot.into(),
-            _ => OneShot.into(),
-        }
-    }
-
-    pub fn algorithm(&self) -> Algorithm {
+impl Forced {
+    pub fn algorithm(self) -> Algorithm {
         match self {
-            Self::Packets(_) => Algorithm::Packets,
-            Self::OneShot(_) => Algorithm::OneShot,
-            Self::TwoShot(_) => Algorithm::TwoShot,
-            Self::Multicast(_) => Algorithm::Multicast,
-            Self::Dma(_) => Algorithm::Dma,
+            Self::Algorithm(algorithm) | Self::Choice(Choice { algorithm, .. }) => algorithm,
         }
+    }
+
+    /// The forced choice, or else the tuned one, or else the built-in one.
+    pub fn choose(self, state: &State, shape: Shape) -> Choice {
+        let (layout, collective) = (&state.layout, shape.collective);
+        let forced = match self {
+            Self::Algorithm(algorithm) => Choice::of(layout, algorithm),
+            Self::Choice(choice) => choice,
+        };
+        let pieces = if collective.scatters() || collective.gathers() { layout.ranks } else { 1 };
+        let tuned = state.tuning.get(collective, shape.kind, shape.piece * pieces);
+        let applies = |choice: &Choice| shape.has(layout, choice.algorithm);
+        Some(forced).filter(applies).or(tuned.filter(applies)).unwrap_or_else(|| shape.built_in(layout))
+    }
+
+    /// Chooses how to run the request, and queues it. Ranks that agree on the request choose alike.
+    pub fn enqueue(self, state: &State, stream: &Stream, request: &Request<'_>) -> Result<()> {
+        let shape = Shape { collective: request.collective, kind: request.kind(state), piece: request.piece };
+        let mut choice = self.choose(state, shape);
+        if self.algorithm() == Algorithm::Auto && Multicast::is_default_for(state, request) {
+            choice = Choice::of(&state.layout, Algorithm::Multicast);
+        }
+        let route: Route = match choice.algorithm {
+            Algorithm::Packets | Algorithm::Auto => Packets.into(),
+            Algorithm::TwoShotPackets => TwoShotPackets.into(),
+            Algorithm::OneShot => OneShot.into(),
+            Algorithm::TwoShot => TwoShot.into(),
+            Algorithm::Multicast => Multicast.into(),
+            Algorithm::Dma => Dma.into(),
+        };
+        // Any other choice follows from the rest of the signature.
+        let geometry = match self {
+            Self::Choice(choice) => u64::from(choice.blocks) << 32 | u64::from(choice.step_bytes),
+            Self::Algorithm(_) => 0,
+        };
+        let signature = request.signature(&state.team, choice.algorithm, geometry).word();
+        let buffers = [request.output, request.input];
+        Session::run(state, stream, &buffers, request.written(state.team.rank()), signature, |session| {
+            route.enqueue(session, request, choice)
+        })
     }
 }

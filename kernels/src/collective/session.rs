@@ -5,16 +5,18 @@ use std::cell::Cell;
 use symgpu_hal::extend::{Arguments, Usage};
 use symgpu_hal::{Argument, AsView, Kernel, Launch, Pod, Result, Stream, View};
 
-use super::abi::{self, ARRIVE, AWAIT, LEAVE, MEETING_THREADS};
+use super::abi::{self, ARRIVE, AWAIT, BARRIER_THREADS, LEAVE, TILE_THREADS};
+use super::call_lock::abandon;
 use super::request::Request;
 use super::state::State;
-use super::turn::abandon;
 
-/// One thread's turn to queue work of a communicator.
+/// One call of a communicator while it is queued.
 pub struct Session<'a> {
     pub state: &'a State,
     pub stream: &'a Stream,
     buffers: &'a [View<'a, u8>],
+    /// What the kernels fill with all-ones bytes if the call fails.
+    output: Option<View<'a, u8>>,
     signature: u64,
     /// Whether something has been queued, so that a failure leaves the ranks out of step.
     started: Cell<bool>,
@@ -26,13 +28,14 @@ impl<'a> Session<'a> {
         state: &'a State,
         stream: &'a Stream,
         buffers: &'a [View<'a, u8>],
+        output: Option<View<'a, u8>>,
         signature: u64,
         enqueue: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<()> {
         let team = &state.team;
         team.require_stream(stream)?;
-        let _turn = state.turns.take(team)?;
-        let session = Self { state, stream, buffers, signature, started: Cell::new(false) };
+        let _guard = state.lock.take(team)?;
+        let session = Self { state, stream, buffers, output, signature, started: Cell::new(false) };
         enqueue(&session).inspect_err(|error| {
             if session.started.get() {
                 abandon(team, error);
@@ -41,24 +44,29 @@ impl<'a> Session<'a> {
     }
 
     pub fn call(&self, steps: u32) -> abi::Call {
+        let state = self.state;
         abi::Call {
-            team: self.state.team.handle(),
-            desks: self.state.desks(),
+            team: state.team.handle(),
+            pads: state.control_handle,
+            counters: state.counters_at(state.layout.block_counters_offset()),
+            output: self.output.map_or(0, |output| output.address()),
+            output_bytes: self.output.map_or(0, |output| output.len() as u64),
             signature: self.signature,
-            desk_words: (self.state.layout.desk_bytes() / size_of::<u64>()) as u32,
+            pad_words: (state.layout.pad_bytes() / size_of::<u64>()) as u32,
             steps,
         }
     }
 
     pub fn reduction(&self, request: &Request<'_>) -> abi::Reduction {
+        let (elements, ranks) = (request.elements, self.state.layout.ranks as u8);
         let (data_type, operation) =
-            request.elements.reduction.map_or((0, 0), |how| (how.data_type as u8, how.reduce as u8));
-        abi::Reduction { data_type, operation, ranks: self.state.layout.ranks as u16 }
+            elements.reduction.map_or((0, 0), |how| (how.data_type as u8, how.reduce as u8));
+        abi::Reduction { data_type, operation, ranks, divisor: elements.divisor.unwrap_or(ranks) }
     }
 
     /// Launches a kernel whose one parameter is `job`.
     pub fn launch(&self, kernel: &Kernel, shape: Launch, job: impl Pod) -> Result<()> {
-        // Every kernel first awaits the one before it, so its own start can overlap that one's end.
+        // Every kernel first waits for the one before it, so it can use programmatic dependent launch (PDL).
         let shape = shape.early_start();
         // SAFETY: this module's callers pair each kernel with its struct, whose addresses lie within the checked
         // buffers or the communicator's memory. `Job` keeps both, and a peer's copy is touched only once that peer
@@ -68,7 +76,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Launches a kernel that meets its peers: once, or where kernels may not spin, in two parts between gates.
+    /// Launches a kernel that waits for its peers. Where kernels may not spin, it runs in two parts, and the stream
+    /// does the waiting.
     pub fn launch_in_steps<J: Pod>(
         &self,
         kernel: &Kernel,
@@ -85,32 +94,33 @@ impl<'a> Session<'a> {
         self.launch(kernel, shape, job(self.call(AWAIT)))?;
         if steps & LEAVE != 0 {
             team.flag_barrier(self.stream)?;
-            self.note_end()?;
+            self.end_after_stream_wait(self.output)?;
         }
         Ok(())
     }
 
     /// A barrier that also compares the signatures.
-    pub fn meet(&self) -> Result<()> {
-        self.launch_in_steps(
-            &self.state.kernels.meet,
-            Launch::new(1, MEETING_THREADS),
-            ARRIVE | AWAIT,
-            |call| call,
-        )
+    pub fn barrier(&self) -> Result<()> {
+        let shape = Launch::new(1, BARRIER_THREADS);
+        self.launch_in_steps(&self.state.kernels.barrier, shape, ARRIVE | AWAIT, |call| call)
     }
 
-    /// Extends the call to what has been queued without a launch: its buffers stay, and later calls come after it.
-    pub fn note_end(&self) -> Result<()> {
-        let mut usage = Usage::new();
-        self.note(&mut usage);
-        self.stream.submit("Communicator", &usage, |_, _| Ok(()))
+    /// Ends a call whose last wait was not in a kernel. A failure ends such a wait unnoticed, so one more launch
+    /// looks for it. That launch also keeps the call's buffers, and puts later calls after it.
+    pub fn end_after_stream_wait(&self, output: Option<View<'_, u8>>) -> Result<()> {
+        let (output, output_bytes) = output.map_or((0, 0), |output| (output.address(), output.len() as u64));
+        let call = abi::Call { output, output_bytes, ..self.call(0) };
+        self.launch(&self.state.kernels.poison_if_failed, Launch::new(1, TILE_THREADS), call)
     }
 
     fn note<'u>(&'u self, usage: &mut Usage<'u>) {
         let state = self.state;
         state.team.add_to(usage);
         usage.serialize(&state.serial).touch(state.control.view()).touch(state.scratch.view());
+        usage.touch(state.counters.view());
+        if let Some(switch) = &state.switch {
+            usage.touch(switch.buffer.view());
+        }
         for &buffer in self.buffers {
             usage.touch(buffer);
         }

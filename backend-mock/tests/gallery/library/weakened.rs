@@ -20,25 +20,38 @@ const SEEDS: u64 = 2;
 
 /// The start of a kernel's name, an opcode, how many of those may go unreported in it, and why.
 const NOT_FOR_RACES: &[(&str, &str, usize, &str)] = &[
-    ("quick_", "bar.sync", 1, RENEWAL),
-    ("quick_", "fence", 1, RENEWAL),
-    ("small_", "bar.sync", 1, RENEWAL),
-    ("small_", "fence", 1, RENEWAL),
+    ("ll_fast_", "bar.sync", 1, RENEWAL),
+    ("ll_fast_", "fence", 1, RENEWAL),
+    ("ll_copy", "bar.sync", 1, RENEWAL),
+    ("ll_copy", "fence", 1, RENEWAL),
+    ("ll_reduce", "bar.sync", 1, RENEWAL),
+    ("ll_reduce", "fence", 1, RENEWAL),
     ("transfer", "bar.sync", 1, RENEWAL),
     ("transfer", "fence", 1, RENEWAL),
-    ("meet", "bar.red", 2, "a kernel with no data only votes on whether the team has failed"),
-    ("bulk_sum", "bar.red", 1, COPIES_ONLY),
-    ("bulk_reduce", "bar.red", 1, COPIES_ONLY),
-    ("multimem_sum", "bar.red", 1, COPIES_ONLY),
+    ("pipeline_copy", "bar.sync", 1, ALWAYS_ENTERS),
+    ("multimem_pipeline", "bar.sync", 1, ALWAYS_ENTERS),
+    ("pipeline_", "bar.red", 1, VOTES),
+    ("ll_copy", "bar.red", 1, VOTES),
+    ("ll_reduce", "bar.red", 1, VOTES),
+    ("cross_rank_barrier", "bar.red", 1, VOTES),
+    ("multimem_pipeline", "bar.red", 1, VOTES),
 ];
 
-const COPIES_ONLY: &str = "it is on the path of a launch that meets nobody, which only copies take";
+const ALWAYS_ENTERS: &str =
+    "it serves calls that start with no cross-rank barrier, and this kernel has none such";
+
+const VOTES: &str = "it only tells the block that the team has failed";
 
 const RENEWAL: &str = "it orders the renewal of mailboxes against packets, which are atomic and cannot race";
 
 /// Kernels that differ from another only in their element type.
 fn is_variant(kernel: &str) -> bool {
     kernel.ends_with("f16")
+}
+
+/// Kernels for more than two ranks never run here, and one kernel writes only when the team has failed.
+fn can_race(kernel: &str) -> bool {
+    !["ll_two_shot_4", "ll_two_shot_8", "poison_if_failed"].iter().any(|start| kernel.starts_with(start))
 }
 
 /// One instruction that orders memory, and one way to weaken it.
@@ -150,7 +163,7 @@ fn twice(
 }
 
 /// Without spinning, the same kernels run between the streams' own barriers.
-fn gated(program: Program) -> Program {
+fn with_stream_waits(program: Program) -> Program {
     Program { team: TeamOptions::new().stream_waits(true), ..program }
 }
 
@@ -170,7 +183,10 @@ fn executed(ptx: &'static str, program: &Program, sites: &[&Site]) -> Vec<usize>
 fn weaken_in_turn(file: &str, programs: &[Program]) {
     let ptx = DeviceCode::all().find(|code| code.name() == file).unwrap().ptx();
     let all = setting("SYMGPU_WEAKEN_ALL").is_some();
-    let sites: Vec<_> = sites(ptx).into_iter().filter(|site| all || !is_variant(site.kernel)).collect();
+    let sites: Vec<_> = sites(ptx)
+        .into_iter()
+        .filter(|site| (all || !is_variant(site.kernel)) && can_race(site.kernel))
+        .collect();
     // For each site: whether some program executes it, and whether weakening it was reported.
     let mut outcomes = vec![(false, false); sites.len()];
     let is_half = |program: &Program| program.steps[0].data_type.size() == 2;
@@ -224,7 +240,7 @@ fn weaken_in_turn(file: &str, programs: &[Program]) {
 
 #[test]
 fn the_collectives_over_peer_pointers() {
-    use Algorithm::{Auto, OneShot, Packets};
+    use Algorithm::{Auto, OneShot, Packets, TwoShot, TwoShotPackets};
     use Collective::{AllGather, AllReduce, Barrier, ReduceScatter, SendReceive};
     use DataType::{U8, U32};
     use Memory::{Ordinary, Symmetric};
@@ -253,22 +269,32 @@ fn the_collectives_over_peer_pointers() {
             one_shot(Symmetric, 20 << 10),
             one_shot(Ordinary, 4 << 10),
         ]);
-        programs.push(gated(one_shot(Symmetric, 4 << 10)));
+        programs.push(with_stream_waits(one_shot(Symmetric, 4 << 10)));
+        programs.push(twice(call, TwoShot, data_type, Ordinary, 48 << 10));
+        programs.push(twice(call, TwoShotPackets, data_type, Ordinary, 4 << 10));
     }
     programs.extend([
         twice(SendReceive, Auto, U8, Symmetric, 8 << 10),
         twice(SendReceive, Auto, U8, Symmetric, 136 << 10),
-        twice(SendReceive, Auto, U8, Ordinary, 72 << 10),
+        twice(SendReceive, Auto, U8, Ordinary, 328 << 10),
     ]);
     weaken_in_turn("collectives", &programs);
 }
 
 #[test]
-fn the_all_reduce_on_hardware_multicast() {
-    let programs = FLOATS.map(|data_type| {
-        let of =
-            |bytes| twice(Collective::AllReduce, Algorithm::Multicast, data_type, Memory::Multicast, bytes);
-        [of(4 << 10), of(72 << 10), gated(of(4 << 10))]
-    });
-    weaken_in_turn("collectives_multimem", programs.as_flattened());
+fn the_collectives_on_hardware_multicast() {
+    let of = |collective, data_type, memory, bytes| {
+        let program = twice(collective, Algorithm::Multicast, data_type, memory, bytes);
+        Program { options: program.options.algorithm(Algorithm::Multicast), ..program }
+    };
+    let mut programs = vec![of(Collective::AllGather, DataType::U8, Memory::Ordinary, 24 << 10)];
+    for data_type in FLOATS {
+        programs.extend([
+            of(Collective::AllReduce, data_type, Memory::Multicast, 4 << 10),
+            of(Collective::AllReduce, data_type, Memory::Multicast, 72 << 10),
+            of(Collective::AllReduce, data_type, Memory::Ordinary, 48 << 10),
+            of(Collective::ReduceScatter, data_type, Memory::Ordinary, 24 << 10),
+        ]);
+    }
+    weaken_in_turn("collectives_multimem", &programs);
 }

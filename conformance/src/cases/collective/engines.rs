@@ -2,7 +2,7 @@
 
 use super::reference::{self, Values};
 use super::results::{LEAST_SCRATCH, PLACEMENTS};
-use super::trial::{Memory, Rig, Trial};
+use super::trial::{Memory, REGULAR, Rig, Trial};
 use crate::author::*;
 
 pub fn cases() -> Vec<Case> {
@@ -15,6 +15,8 @@ pub fn cases() -> Vec<Case> {
             sums(cx, &team, MulticastOptions::new().emulated())
         }),
         on_team!(14, deterministic_sums_on_multicast_buffers_keep_rank_order).ranks_within(3..=8),
+        on_team!(14, multicast_takes_any_buffer),
+        on_team!(16, a_multicast_mean_is_right_where_the_sum_overflows),
         on_team!(15, copy_engines_gather),
         without_spinning.ranks(2).team_options(|team| team.stream_waits(true)),
         on_team!(15, copy_engines_gather_in_a_graph),
@@ -43,8 +45,10 @@ fn sums(cx: &Context, team: &Team, options: MulticastOptions) -> Verdict {
     let long = cx.scale(8200 * team.size(), 1 << 18);
     let buffer = || team.alloc_multicast_with(4 * long, options);
     let mut buffers = [buffer()?, buffer()?];
-    let comm = Communicator::with_options(team, CommunicatorOptions::new().max_blocks(1))?
-        .using(Algorithm::Multicast)?;
+    let comm = Communicator::with_options(
+        team,
+        CommunicatorOptions::new().max_blocks(1).algorithm(Algorithm::Multicast),
+    )?;
     let stream = cx.stream()?;
     let mut calls = vec![
         (DataType::F32, Reduce::Sum, long),
@@ -60,6 +64,47 @@ fn sums(cx: &Context, team: &Team, options: MulticastOptions) -> Verdict {
         };
         all_reduce(&comm, &stream, &mut buffers, reduce.on(data_type), input)
             .map_err(|stop| stop.within(format_args!("{reduce} of {count} {data_type}")))?;
+    }
+    Ok(())
+}
+
+/// Through multicast scratch memory where there is a switch, and emulated elsewhere.
+fn multicast_takes_any_buffer(cx: &Context, team: Team) -> Verdict {
+    let long = cx.scale(5500, 300_001);
+    let options =
+        CommunicatorOptions::new().algorithm(Algorithm::Multicast).scratch_bytes(LEAST_SCRATCH).max_blocks(1);
+    let mut rig = Rig::new(cx, &team, options, 4 * long * team.size())?;
+    for collective in REGULAR {
+        let trial = Trial {
+            algorithm: Algorithm::Multicast,
+            values: Values::Whole,
+            root: 1,
+            ..Trial::new(collective, 37)
+        };
+        for (key, (input, output)) in PLACEMENTS.into_iter().enumerate() {
+            let data_type = [DataType::F32, DataType::BF16, DataType::F16][key % 3];
+            rig.run(Trial { input, output, data_type, skew: [key % 2 * 2, key / 3 * 4], ..trial })?;
+        }
+        // Long enough to use every slot twice.
+        let count = if collective == Collective::AllReduce { long * team.size() } else { long };
+        if !matches!(collective, Collective::Reduce | Collective::AllToAll) {
+            rig.run(Trial { count, input: None, output: Memory::Ordinary, ..trial })?;
+        }
+    }
+    Ok(())
+}
+
+fn a_multicast_mean_is_right_where_the_sum_overflows(cx: &Context, team: Team) -> Verdict {
+    const HUGE: [f32; 4] = [1.7014118e38, -1.7014118e38, 1.0, 0.0];
+    let comm = Communicator::with_options(&team, CommunicatorOptions::new().algorithm(Algorithm::Multicast))?;
+    let (stream, mut multicast) = (cx.stream()?, team.alloc_multicast::<f32>(HUGE.len())?);
+    let mut ordinary = stream.alloc(HUGE.len())?;
+    stream.write(&mut multicast, &HUGE)?;
+    team.barrier(&stream)?;
+    team.multicast_load_reduce(&stream, &mut ordinary, multicast.multicast(), Reduce::Mean)?;
+    for mut buffer in [ordinary.view_mut(), multicast.view_mut()] {
+        comm.all_reduce_in_place(&stream, &mut buffer, Reduce::Mean)?;
+        expect_same(&stream.download(&buffer)?, &HUGE)?;
     }
     Ok(())
 }

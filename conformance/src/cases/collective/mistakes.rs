@@ -15,7 +15,7 @@ type Call = fn(&mut Scene) -> Result<()>;
 const LEN: usize = 2400;
 
 /// The name of a case, a word of its error, and the call.
-const DISAGREEMENTS: [(&str, &str, Call); 10] = [
+const DISAGREEMENTS: [(&str, &str, Call); 13] = [
     ("the_call", "collective", |s| match s.is_odd {
         true => s.comm.barrier(&s.stream),
         false => s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum),
@@ -32,6 +32,25 @@ const DISAGREEMENTS: [(&str, &str, Call); 10] = [
     ("the_type", "type", |s| {
         let sum = Reduce::Sum.on(if s.is_odd { DataType::I32 } else { DataType::F32 });
         s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?.into_bytes(), sum)
+    }),
+    ("the_type_of_a_broadcast", "type", |s| match s.is_odd {
+        true => s.comm.broadcast_in_place(&s.stream, &mut s.stream.zeros::<f16>(8)?, 0),
+        false => s.comm.broadcast_in_place(&s.stream, &mut s.stream.zeros::<bf16>(8)?, 0),
+    }),
+    ("the_type_of_a_large_gather", "type", |s| {
+        let (comm, len) = (s.comm.using(Algorithm::OneShot)?, LEN * s.comm.size());
+        match s.is_odd {
+            true => comm.all_gather_in_place(&s.stream, &mut s.stream.zeros::<i16>(len)?),
+            false => comm.all_gather_in_place(&s.stream, &mut s.stream.zeros::<u16>(len)?),
+        }
+    }),
+    ("the_type_of_a_message", "type", |s| {
+        match s.comm.rank() {
+            0 => s.comm.send(&s.stream, &s.buffers[0].slice(..8)?, 1)?,
+            1 => s.comm.receive(&s.stream, &mut s.stream.zeros::<u32>(8)?, 0)?,
+            _ => {}
+        }
+        s.comm.barrier(&s.stream)
     }),
     ("the_reduction", "reduction", |s| {
         let reduce = if s.is_odd { Reduce::Mean } else { Reduce::Sum };

@@ -1,6 +1,7 @@
 //! The cases of `docs/contract/collective.md`.
 
 mod engines;
+mod failed;
 mod mistakes;
 mod order;
 mod pairs;
@@ -11,5 +12,6 @@ mod trial;
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    [results::cases(), pairs::cases(), order::cases(), mistakes::cases(), engines::cases()].concat()
+    [results::cases(), pairs::cases(), order::cases(), mistakes::cases(), engines::cases(), failed::cases()]
+        .concat()
 }

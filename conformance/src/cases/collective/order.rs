@@ -1,6 +1,7 @@
 //! Many calls: in graphs, on several streams, and across the wrap of the device's counts.
 
 use super::pairs::uneven_exchange;
+use super::results::ALGORITHMS;
 use super::trial::{Memory, REGULAR, Rig, Trial};
 use crate::author::*;
 
@@ -24,12 +25,12 @@ pub fn a_graph_is_replayed_between_eager_calls(cx: &Context, team: Team) -> Verd
     let packets = Trial::new(Collective::AllReduce, 16);
     let staged = Trial { algorithm: Algorithm::TwoShot, input: None, output: Memory::Ordinary, ..packets };
     let mut graphs = Vec::new();
-    for trial in [packets, staged] {
+    for trial in [packets, staged, Trial { algorithm: Algorithm::TwoShotPackets, ..staged }] {
         graphs.push((trial, stream.capture(|stream| rig.enqueue(stream, trial))?));
     }
     let mut rng = cx.rng(u64::MAX);
     for replay in 0..cx.scale(24, 200) {
-        let (trial, graph) = &graphs[replay % 2];
+        let (trial, graph) = &graphs[replay % graphs.len()];
         let expected = rig.prepare(*trial)?;
         if replay % 23 == 3 && team.rank() == 1 {
             cx.pause();
@@ -141,7 +142,7 @@ fn calls_queued_back_to_back_do_not_disturb_each_other(cx: &Context, team: Team)
     }
     let mut expected = Vec::new();
     for (buffer, inputs) in &mut calls {
-        let comm = comm.using([Algorithm::Auto, Algorithm::Packets, Algorithm::TwoShot][rng.usize(..3)])?;
+        let comm = comm.using(ALGORITHMS[rng.usize(..ALGORITHMS.len())])?;
         if rng.bool() {
             comm.broadcast_in_place(&stream, buffer, 0)?;
             expected.push(inputs[0].clone());
@@ -192,6 +193,8 @@ fn counts_of_calls_wrap(cx: &Context, team: Team) -> Verdict {
             rig.enqueue(&stream, trial)?;
             rig.check(trial, expected)?;
             rig.run(Trial { algorithm: Algorithm::TwoShot, ..trial })?;
+            rig.run(Trial { algorithm: Algorithm::TwoShot, output: Memory::Ordinary, ..trial })?;
+            rig.run(Trial { algorithm: Algorithm::TwoShotPackets, ..trial })?;
             uneven_exchange(cx, &comm, &stream, key, count)?;
         }
     }

@@ -13,6 +13,8 @@ pub enum Values {
     Ordinary,
     /// The floats 1, 2 and 3.
     Whole,
+    /// Near the ends of the range, so that most sums overflow.
+    Huge,
     /// Zeros of both signs, subnormals, infinities, NaN and the ends of each range.
     Special,
 }
@@ -24,6 +26,11 @@ pub fn input(rng: &mut fastrand::Rng, data_type: DataType, values: Values, count
         let bits = match values {
             Values::Ordinary => from_float(data_type, rng.f64() * 4.0 - 2.0).unwrap_or_else(|| rng.u64(..)),
             Values::Whole => from_float(data_type, rng.u8(1..=3).into()).expect("the type is a float"),
+            Values::Huge => {
+                let sign = 1_u64 << (8 * size - 1);
+                let magnitude = from_float(data_type, f64::INFINITY).unwrap_or(sign) - rng.u64(1..100);
+                magnitude | if rng.u8(..4) == 0 { sign } else { 0 }
+            }
             Values::Special => {
                 let sign = 1 << (8 * size - 1);
                 let [one, infinity] =
@@ -68,7 +75,6 @@ pub fn reduce(how: ReduceAs, inputs: &[&[u8]]) -> Vec<u8> {
             each_element(inputs, |values: &[$type]| {
                 let wide = values.iter().map(|&value| i128::from(value));
                 let sum: i128 = wide.clone().sum();
-                let sum = if size_of::<$type>() == 8 { i128::from(sum as $type) } else { sum };
                 (match reduce {
                     Reduce::Mean => sum / i128::from(ranks),
                     Reduce::Product => wide.fold(1, i128::wrapping_mul),
@@ -110,12 +116,15 @@ fn each_element<T: Pod>(inputs: &[&[u8]], reduce: impl Fn(&[T]) -> T) -> Vec<u8>
     output
 }
 
-fn floats<F>(reduce: Reduce, values: impl ExactSizeIterator<Item = F>) -> F
+fn floats<F>(reduce: Reduce, values: impl ExactSizeIterator<Item = F> + Clone) -> F
 where
     F: Copy + PartialOrd + From<u8> + Add<Output = F> + Mul<Output = F> + Div<Output = F>,
 {
     let ranks = F::from(values.len() as u8);
     let is_nan = |value: F| value.partial_cmp(&value).is_none();
+    // A mean whose sum overflows is that of values scaled down by a power of two.
+    let scale = F::from(128) * F::from(128) * F::from(4);
+    let scaled = values.clone().map(|value| value / scale).reduce(Add::add).unwrap();
     let result = values.reduce(|a, b| match reduce {
         Reduce::Product => a * b,
         Reduce::Min if b < a || is_nan(b) => b,
@@ -123,5 +132,9 @@ where
         Reduce::Min | Reduce::Max => a,
         _ => a + b,
     });
-    if reduce == Reduce::Mean { result.unwrap() / ranks } else { result.unwrap() }
+    match result.unwrap() {
+        sum if reduce == Reduce::Mean && is_nan(sum * F::from(0)) => scaled / ranks * scale,
+        sum if reduce == Reduce::Mean => sum / ranks,
+        result => result,
+    }
 }

@@ -6,7 +6,8 @@ use super::reference::Values;
 use super::trial::{Memory, REGULAR, Rig, Trial};
 use crate::author::*;
 
-pub const ALGORITHMS: [Algorithm; 3] = [Algorithm::Packets, Algorithm::OneShot, Algorithm::TwoShot];
+pub const ALGORITHMS: [Algorithm; 4] =
+    [Algorithm::Packets, Algorithm::TwoShotPackets, Algorithm::OneShot, Algorithm::TwoShot];
 pub const LEAST_SCRATCH: usize = 64 << 10;
 
 pub const PLACEMENTS: [(Option<Memory>, Memory); 6] = [
@@ -24,6 +25,8 @@ pub fn cases() -> Vec<Case> {
         on_team!(2, every_type_and_reduction_matches_the_host),
         on_team!(2, special_values_end_and_keep_their_bits),
         on_team!(2, all_ranks_get_the_same_bits),
+        on_team!(16, a_mean_is_right_where_the_sum_overflows),
+        on_team!(17, every_choice_gives_the_same_bits).ranks_within(2..=3),
         on_team!(3, sizes_on_both_sides_of_each_choice_of_algorithm),
         on_team!(3, pinned_and_uncached_and_foreign_buffers_work),
         on_team!(3, a_gather_of_more_than_four_gibibytes).ranks(2).large(),
@@ -61,10 +64,17 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
+fn algorithms_of(collective: Collective) -> impl Iterator<Item = Algorithm> {
+    let has = move |&algorithm: &Algorithm| {
+        algorithm != Algorithm::TwoShotPackets || collective == Collective::AllReduce
+    };
+    ALGORITHMS.into_iter().filter(has)
+}
+
 fn on_every_buffer(cx: &Context, team: &Team, collective: Collective) -> Verdict {
     let count = cx.scale(160, 4400);
     let mut rig = Rig::new(cx, team, CommunicatorOptions::new(), 4 * count)?;
-    for algorithm in ALGORITHMS {
+    for algorithm in algorithms_of(collective) {
         for (root, (input, output)) in (0..team.size()).cycle().zip(PLACEMENTS) {
             rig.run(Trial { algorithm, input, output, root, ..Trial::new(collective, count) })?;
         }
@@ -75,7 +85,7 @@ fn on_every_buffer(cx: &Context, team: &Team, collective: Collective) -> Verdict
 fn any_length(cx: &Context, team: &Team, collective: Collective) -> Verdict {
     let mut rig = Rig::new(cx, team, CommunicatorOptions::new(), cx.scale(1100, 20_012))?;
     let mut rng = cx.rng(u64::MAX);
-    for algorithm in ALGORITHMS {
+    for algorithm in algorithms_of(collective) {
         for count in [0, 1, 7, 16, 33, 259].into_iter().chain(cx.scale(None, Some(5003))) {
             let data_type = [DataType::U8, DataType::BF16, DataType::F32][rng.usize(..3)];
             let (input, output) = PLACEMENTS[rng.usize(..PLACEMENTS.len())];
@@ -104,7 +114,14 @@ fn past_scratch(cx: &Context, team: &Team, collective: Collective) -> Verdict {
     let mut rig = Rig::new(cx, team, options, 8 * count)?;
     let trial = Trial { data_type: DataType::I64, root: 1, ..Trial::new(collective, count) };
     rig.run(trial)?;
-    rig.run(Trial { input: None, output: Memory::Ordinary, ..trial })?;
+    rig.run(Trial { algorithm: Algorithm::TwoShot, input: None, output: Memory::Ordinary, ..trial })?;
+    if collective == Collective::AllReduce {
+        let trial = Trial { algorithm: Algorithm::TwoShotPackets, ..trial };
+        rig.run(trial)?;
+        // One rank takes the kernel for any alignment, and the others the fast one.
+        let (input, output, skew) = (None, Memory::Ordinary, [0, if team.rank() == 1 { 4 } else { 0 }]);
+        rig.run(Trial { data_type: DataType::F32, count: 2 * count - 2, input, output, skew, ..trial })?;
+    }
     rig.run(Trial { algorithm: Algorithm::OneShot, input: Some(Memory::Ordinary), ..trial })?;
     rig.run(Trial { algorithm: Algorithm::Packets, count: 1100, ..trial })
 }
@@ -115,6 +132,8 @@ fn every_collective(cx: &Context, team: Team) -> Verdict {
         let trial = Trial { root: team.size() - 1, ..Trial::new(collective, 24) };
         rig.run(trial)?;
         rig.run(Trial { algorithm: Algorithm::TwoShot, count: 200, ..trial })?;
+        rig.run(Trial { algorithm: Algorithm::TwoShot, count: 200, output: Memory::Ordinary, ..trial })?;
+        rig.run(Trial { algorithm: Algorithm::TwoShotPackets, ..trial })?;
         let (data_type, reduce, output) = (DataType::I32, Reduce::Max, Memory::Ordinary);
         rig.run(Trial {
             algorithm: Algorithm::OneShot,
@@ -152,6 +171,47 @@ fn every_type_and_reduction_matches_the_host(cx: &Context, team: Team) -> Verdic
             }
         }
         rig.run(Trial { data_type, reduce: Reduce::Mean, ..Trial::new(Collective::ReduceScatter, 16) })?;
+    }
+    Ok(())
+}
+
+fn a_mean_is_right_where_the_sum_overflows(cx: &Context, team: Team) -> Verdict {
+    let mut rig = Rig::new(cx, &team, CommunicatorOptions::new(), 8 * 16)?;
+    let (comm, stream) = (rig.comm.clone(), rig.stream.clone());
+    let (mut floats, mut integers) =
+        (stream.upload(&[bf16::from_f32(1e38); 8])?, stream.upload(&[u64::MAX; 2])?);
+    comm.all_reduce_in_place(&stream, &mut floats, Reduce::Mean)?;
+    comm.all_reduce_in_place(&stream, &mut integers, Reduce::Mean)?;
+    expect_same(&stream.download(&floats)?, &[bf16::from_f32(1e38); 8])?;
+    expect_same(&stream.download(&integers)?, &[u64::MAX; 2])?;
+    for &data_type in DataType::ALL {
+        let trial = Trial {
+            data_type,
+            reduce: Reduce::Mean,
+            values: Values::Huge,
+            ..Trial::new(Collective::AllReduce, 16)
+        };
+        for algorithm in [Algorithm::Packets, Algorithm::TwoShotPackets, Algorithm::TwoShot] {
+            rig.run(Trial { algorithm, ..trial })?;
+        }
+        rig.run(Trial { algorithm: Algorithm::TwoShot, output: Memory::Ordinary, ..trial })?;
+    }
+    Ok(())
+}
+
+fn every_choice_gives_the_same_bits(cx: &Context, team: Team) -> Verdict {
+    let count = cx.scale(1100, 1 << 17);
+    let mut rig = Rig::new(cx, &team, CommunicatorOptions::new(), 4 * count)?;
+    let comm = rig.comm.clone();
+    for (kind, output) in
+        [(BufferKind::Ordinary, Memory::Ordinary), (BufferKind::Symmetric, Memory::Symmetric)]
+    {
+        let choices = comm.choices(Collective::AllReduce, kind, 4 * count);
+        assert!(choices.len() > 2, "{choices:?}");
+        for choice in choices {
+            assert_eq!(comm.with_choice(choice)?.choice_for(Collective::AllReduce, kind, 4 * count), choice);
+            rig.run(Trial { choice: Some(choice), output, ..Trial::new(Collective::AllReduce, count) })?;
+        }
     }
     Ok(())
 }

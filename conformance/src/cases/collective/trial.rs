@@ -30,6 +30,8 @@ pub enum Memory {
 pub struct Trial {
     pub collective: Collective,
     pub algorithm: Algorithm,
+    /// If set, it is forced in place of the algorithm.
+    pub choice: Option<Choice>,
     pub data_type: DataType,
     pub reduce: Reduce,
     pub values: Values,
@@ -49,6 +51,7 @@ impl Trial {
         Self {
             collective,
             algorithm: Algorithm::Auto,
+            choice: None,
             data_type: DataType::F32,
             reduce: Reduce::Sum,
             values: Values::Ordinary,
@@ -152,8 +155,10 @@ impl<'a> Rig<'a> {
 
     pub fn enqueue(&mut self, stream: &Stream, trial: Trial) -> Result<()> {
         let (input_range, output_range) = self.ranges(trial);
-        let (comm, how, root) =
-            (self.comm.using(trial.algorithm)?, trial.reduce.on(trial.data_type), trial.root);
+        let comm = trial
+            .choice
+            .map_or_else(|| self.comm.using(trial.algorithm), |choice| self.comm.with_choice(choice))?;
+        let (how, root) = (trial.reduce.on(trial.data_type), trial.root);
         let output = &mut self.outputs.part(trial.output, output_range)?;
         let input = trial.input.map(|memory| self.inputs.part(memory, input_range)).transpose()?;
         match (trial.collective, &input) {

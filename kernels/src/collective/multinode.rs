@@ -12,8 +12,8 @@ use symgpu_hal::{AsView, Buffer, Kernel, Launch, Result, Stream, View, ViewMut};
 use symgpu_team::Team;
 use symgpu_team::extend::{Message, Signature};
 
-use super::request::{Elements, Request};
-use super::turn::{Turns, abandon};
+use super::call_lock::{CallLock, abandon};
+use super::request::{Buffers, Elements, Request};
 use super::{Algorithm, Collective, Communicator, CommunicatorOptions, DataType, Reduce, ReduceAs};
 use crate::library;
 
@@ -22,11 +22,11 @@ const SCRATCH_BYTES: usize = 16 << 20;
 const BYTES_PER_OWNER: usize = 64 << 10;
 const ALIGNMENT: usize = 256;
 
-pub struct Spanning {
+pub struct MultiNode {
     pub team: Team,
     /// Each rank's machine, and its position there.
-    seats: Vec<(usize, usize)>,
-    /// All ranks, with the machines taking turns.
+    places: Vec<(usize, usize)>,
+    /// All ranks, taken from the machines in turn.
     owners: Vec<usize>,
     /// Two slots for each rank: what comes in, and then what goes out.
     scratch: Buffer<u8>,
@@ -34,8 +34,7 @@ pub struct Spanning {
     fold: Kernel,
     deterministic: bool,
     serial: Serial,
-    /// Set while a thread queues a call.
-    turns: Turns,
+    lock: CallLock,
 }
 
 #[derive(Clone)]
@@ -45,8 +44,8 @@ struct Part {
 }
 
 /// One call as it is queued.
-pub struct Crossing<'a> {
-    span: &'a Spanning,
+pub struct MultiNodeCall<'a> {
+    nodes: &'a MultiNode,
     node: &'a Communicator,
     stream: &'a Stream,
     signature: Signature,
@@ -66,38 +65,40 @@ pub fn signature(
     bytes: usize,
     algorithm: Algorithm,
 ) -> Signature {
-    let (data_type, reduce) = match elements.reduction {
-        Some(how) => (how.data_type as usize, how.reduce as usize),
-        None => (DataType::ALL.len() + elements.size, 0),
-    };
-    Signature(
-        [collective as usize, data_type, reduce, root, bytes, algorithm as usize].map(|field| field as u64),
-    )
+    let data_type = u64::from(elements.type_code) | (elements.size as u64) << 8;
+    Signature([
+        collective as u64,
+        data_type,
+        elements.operation(),
+        root as u64,
+        bytes as u64,
+        algorithm as u64,
+    ])
 }
 
-impl Spanning {
+impl MultiNode {
     pub fn new(team: &Team, options: &CommunicatorOptions) -> Result<Self> {
-        let mut seats = vec![(0, 0); team.size()];
+        let mut places = vec![(0, 0); team.size()];
         for (machine, ranks) in team.machines().iter().enumerate() {
-            ranks.iter().enumerate().for_each(|(position, &rank)| seats[rank] = (machine, position));
+            ranks.iter().enumerate().for_each(|(position, &rank)| places[rank] = (machine, position));
         }
         let mut owners: Vec<_> = (0..team.size()).collect();
-        owners.sort_by_key(|&rank| seats[rank].1);
+        owners.sort_by_key(|&rank| places[rank].1);
         let scratch_bytes = options.scratch_bytes.map_or(SCRATCH_BYTES, |bytes| bytes.min(SCRATCH_BYTES));
         let slot_bytes = (scratch_bytes / (2 * team.size()) / ALIGNMENT).max(1) * ALIGNMENT;
         Ok(Self {
             team: team.clone(),
-            seats,
+            places,
             owners,
             scratch: team
                 .device()
                 .alloc(2 * team.size() * slot_bytes)?
                 .labelled("a communicator's memory for other machines"),
             slot_bytes,
-            fold: library::kernel(team.device(), "spanning", "fold_pieces")?,
+            fold: library::kernel(team.device(), "multinode", "fold_pieces")?,
             deterministic: options.deterministic,
             serial: Serial::new(),
-            turns: Turns::default(),
+            lock: CallLock::default(),
         })
     }
 
@@ -108,28 +109,28 @@ impl Spanning {
         stream: &Stream,
         buffers: &[View<'_, u8>],
         signature: Signature,
-        enqueue: impl FnOnce(&Crossing<'_>) -> Result<()>,
+        enqueue: impl FnOnce(&MultiNodeCall<'_>) -> Result<()>,
     ) -> Result<()> {
         let team = &self.team;
         team.require_stream(stream)?;
-        let _turn = self.turns.take(team)?;
+        let _guard = self.lock.take(team)?;
         let mut usage = Usage::new();
         buffers.iter().for_each(|&buffer| _ = usage.touch(buffer));
         usage.serialize(&self.serial).depend_on(team.error_state());
         let mark = || stream.submit("Communicator", &usage, |_, _| Ok(()));
         mark()?;
-        enqueue(&Crossing { span: self, node, stream, signature })
+        enqueue(&MultiNodeCall { nodes: self, node, stream, signature })
             .and_then(|()| mark())
             .inspect_err(|error| abandon(team, error))
     }
 
     fn here(&self) -> usize {
-        self.seats[self.team.rank()].0
+        self.places[self.team.rank()].0
     }
 
     fn handler(&self, machine: usize, owner: usize) -> usize {
         let ranks = &self.team.machines()[machine];
-        ranks[self.seats[owner].1 % ranks.len()]
+        ranks[self.places[owner].1 % ranks.len()]
     }
 
     /// The handlers of `owner` on the other machines.
@@ -140,18 +141,23 @@ impl Spanning {
     }
 
     fn is_local(&self, rank: usize) -> bool {
-        self.seats[rank].0 == self.here()
+        self.places[rank].0 == self.here()
     }
 
     fn slot(&self, index: usize, bytes: usize) -> Range<usize> {
         index * self.slot_bytes..index * self.slot_bytes + bytes
     }
 
+    /// What each machine divides its sum by in a mean, so that it cannot overflow. A power of two changes no digit.
+    fn mean_scale(&self) -> u8 {
+        self.team.machines().iter().map(|ranks| ranks.len()).max().unwrap_or(1).next_power_of_two() as u8
+    }
+
     /// Whether every rank's elements must reach the owner, as a machine's partial result would change the answer.
     fn needs_all_inputs(&self, how: ReduceAs) -> bool {
         use DataType::{BF16, F16, F32, F64};
         match how.data_type {
-            // A machine's sum can overflow where the mean does not.
+            // A machine's scaled sum would lose the small values of so narrow a type.
             F16 if how.reduce == Reduce::Mean => true,
             F16 | BF16 | F32 | F64 => self.deterministic,
             _ => how.reduce == Reduce::Mean,
@@ -159,11 +165,11 @@ impl Spanning {
     }
 }
 
-impl Crossing<'_> {
+impl MultiNodeCall<'_> {
     pub fn regular(&self, request: &Request<'_>) -> Result<()> {
         self.compare()?;
         let Request { input, output, root, piece, .. } = *request;
-        let (rank, size) = (self.span.team.rank(), self.span.team.size());
+        let (rank, size) = (self.nodes.team.rank(), self.nodes.team.size());
         let pieces: Vec<_> =
             (0..size).map(|owner| Part { owner, range: owner * piece..(owner + 1) * piece }).collect();
         let whole = [Part { owner: root, range: 0..piece }];
@@ -175,7 +181,7 @@ impl Crossing<'_> {
             _ if piece == 0 => Ok(()),
             (Collective::AllReduce, Some(how)) => {
                 let share = piece.div_ceil(size).max(BYTES_PER_OWNER).next_multiple_of(ALIGNMENT);
-                let starts = self.span.owners.iter().zip((0..piece).step_by(share));
+                let starts = self.nodes.owners.iter().zip((0..piece).step_by(share));
                 let parts: Vec<_> = starts
                     .map(|(&owner, start)| Part { owner, range: start..piece.min(start + share) })
                     .collect();
@@ -203,29 +209,33 @@ impl Crossing<'_> {
 
     /// In a checked team, every rank shows its call to every other.
     pub fn compare(&self) -> Result<()> {
-        let team = &self.span.team;
-        if team.is_checked() && team.compares_signatures() { self.meet(0..team.size()) } else { Ok(()) }
+        let team = &self.nodes.team;
+        if team.is_checked() && team.compares_signatures() {
+            self.exchange_empty(0..team.size())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn barrier(&self) -> Result<()> {
         self.compare()?;
         self.node.barrier(self.stream)?;
         if self.node.rank() == 0 {
-            self.meet(self.span.team.machines().iter().map(|ranks| ranks[0]))?;
+            self.exchange_empty(self.nodes.team.machines().iter().map(|ranks| ranks[0]))?;
         }
         self.node.barrier(self.stream)
     }
 
-    fn meet(&self, ranks: impl Iterator<Item = usize>) -> Result<()> {
-        let data = self.span.scratch.slice(..0)?;
+    fn exchange_empty(&self, ranks: impl Iterator<Item = usize>) -> Result<()> {
+        let data = self.nodes.scratch.slice(..0)?;
         let messages: Vec<_> =
-            ranks.filter(|&peer| peer != self.span.team.rank()).map(|peer| Message { peer, data }).collect();
+            ranks.filter(|&peer| peer != self.nodes.team.rank()).map(|peer| Message { peer, data }).collect();
         self.exchange(&messages, &messages)
     }
 
     fn exchange(&self, sends: &[Message<'_>], receives: &[Message<'_>]) -> Result<()> {
         // SAFETY: as in `writable`.
-        unsafe { self.span.team.exchange(self.stream, self.signature, sends, receives) }
+        unsafe { self.nodes.team.exchange(self.stream, self.signature, sends, receives) }
     }
 
     /// Messages between machines go first on every rank, so that a ring through several machines never locks.
@@ -235,12 +245,12 @@ impl Crossing<'_> {
         receive: Option<Message<'_>>,
         local: impl FnOnce(Option<Message<'_>>, Option<Message<'_>>) -> Result<()>,
     ) -> Result<()> {
-        let is_remote = |message: &Message<'_>| !self.span.is_local(message.peer);
+        let is_remote = |message: &Message<'_>| !self.nodes.is_local(message.peer);
         self.exchange(send.filter(is_remote).as_slice(), receive.filter(is_remote).as_slice())?;
         let [send, receive] = [send, receive].map(|message| {
             message
                 .filter(|message| !is_remote(message))
-                .map(|message| Message { peer: self.span.seats[message.peer].1, ..message })
+                .map(|message| Message { peer: self.nodes.places[message.peer].1, ..message })
         });
         if send.is_some() || receive.is_some() { local(send, receive) } else { Ok(()) }
     }
@@ -252,13 +262,13 @@ impl Crossing<'_> {
         input: View<'_, u8>,
         to_each: &[Range<usize>],
     ) -> Result<()> {
-        let span = self.span;
+        let nodes = self.nodes;
         let remote = |buffer, ranges: &[Range<usize>]| -> Result<Vec<_>> {
-            let peers = (0..ranges.len()).filter(|&peer| !span.is_local(peer));
+            let peers = (0..ranges.len()).filter(|&peer| !nodes.is_local(peer));
             peers.map(|peer| Ok(Message { peer, data: View::slice(buffer, ranges[peer].clone())? })).collect()
         };
         let local = |ranges: &[Range<usize>]| -> Vec<_> {
-            span.team.machines()[span.here()].iter().map(|&peer| ranges[peer].clone()).collect()
+            nodes.team.machines()[nodes.here()].iter().map(|&peer| ranges[peer].clone()).collect()
         };
         self.node.all_to_all_v(
             self.stream,
@@ -271,15 +281,15 @@ impl Crossing<'_> {
     }
 
     fn swap_in_place(&self, buffer: View<'_, u8>, piece: usize) -> Result<()> {
-        let (span, size) = (self.span, self.span.team.size());
-        for offset in (0..piece).step_by(span.slot_bytes) {
-            let bytes = span.slot_bytes.min(piece - offset);
+        let (nodes, size) = (self.nodes, self.nodes.team.size());
+        for offset in (0..piece).step_by(nodes.slot_bytes) {
+            let bytes = nodes.slot_bytes.min(piece - offset);
             let ranges: Vec<_> =
                 (0..size).map(|peer| peer * piece + offset..peer * piece + offset + bytes).collect();
-            let slots: Vec<_> = (0..size).map(|peer| span.slot(peer, bytes)).collect();
-            self.all_to_all(span.scratch.view(), &slots, buffer, &ranges)?;
+            let slots: Vec<_> = (0..size).map(|peer| nodes.slot(peer, bytes)).collect();
+            self.all_to_all(nodes.scratch.view(), &slots, buffer, &ranges)?;
             for (range, slot) in ranges.into_iter().zip(slots) {
-                self.stream.copy(&mut writable(buffer.slice(range)?), &span.scratch.slice(slot)?)?;
+                self.stream.copy(&mut writable(buffer.slice(range)?), &nodes.scratch.slice(slot)?)?;
             }
         }
         Ok(())
@@ -293,17 +303,17 @@ impl Crossing<'_> {
         parts: &[Part],
         how: ReduceAs,
     ) -> Result<()> {
-        let span = self.span;
+        let nodes = self.nodes;
         let longest = parts.iter().map(|part| part.range.len()).max().unwrap_or(0);
-        for offset in (0..longest).step_by(span.slot_bytes) {
+        for offset in (0..longest).step_by(nodes.slot_bytes) {
             let step = |Part { owner, range }: &Part| Part {
                 owner: *owner,
-                range: range.start + offset..range.end.min(range.start + offset + span.slot_bytes),
+                range: range.start + offset..range.end.min(range.start + offset + nodes.slot_bytes),
             };
             let parts: Vec<_> = parts.iter().map(step).filter(|part| !part.range.is_empty()).collect();
             let bytes =
-                parts.iter().find(|part| part.owner == span.team.rank()).map_or(0, |part| part.range.len());
-            let pieces = match span.needs_all_inputs(how) {
+                parts.iter().find(|part| part.owner == nodes.team.rank()).map_or(0, |part| part.range.len());
+            let pieces = match nodes.needs_all_inputs(how) {
                 true => self.bring_inputs(input, &parts, bytes)?,
                 false => self.bring_partials(input, &parts, bytes, how)?,
             };
@@ -316,11 +326,11 @@ impl Crossing<'_> {
 
     /// Fills a slot of each owner for every rank, and returns how many that is. This rank's part has `bytes`.
     fn bring_inputs(&self, input: View<'_, u8>, parts: &[Part], bytes: usize) -> Result<usize> {
-        let (span, size) = (self.span, self.span.team.size());
+        let (nodes, size) = (self.nodes, self.nodes.team.size());
         let mut to_each = vec![0..0; size];
         parts.iter().for_each(|part| to_each[part.owner] = part.range.clone());
-        let from_each: Vec<_> = (0..size).map(|peer| span.slot(peer, bytes)).collect();
-        self.all_to_all(span.scratch.view(), &from_each, input, &to_each).map(|()| size)
+        let from_each: Vec<_> = (0..size).map(|peer| nodes.slot(peer, bytes)).collect();
+        self.all_to_all(nodes.scratch.view(), &from_each, input, &to_each).map(|()| size)
     }
 
     /// As [`bring_inputs`](Self::bring_inputs), with a slot for every machine.
@@ -331,65 +341,72 @@ impl Crossing<'_> {
         bytes: usize,
         how: ReduceAs,
     ) -> Result<usize> {
-        let (span, rank, here) = (self.span, self.span.team.rank(), self.span.here());
-        let partial = if how.reduce == Reduce::Mean { Reduce::Sum.on(how.data_type) } else { how };
+        let (nodes, rank, here) = (self.nodes, self.nodes.team.rank(), self.nodes.here());
+        let partial = Elements { divisor: Some(nodes.mean_scale()), ..Elements::reduced(how) };
         let mut sends = Vec::new();
         for Part { owner, range } in parts {
-            let handler = span.handler(here, *owner);
-            let index = if *owner == rank { here } else { span.team.size() + owner };
-            let data = span.scratch.slice(span.slot(index, range.len()))?;
-            self.node.reduce(
-                self.stream,
-                &mut writable(data),
-                &input.slice(range.clone())?,
-                partial,
-                span.seats[handler].1,
-            )?;
+            let handler = nodes.handler(here, *owner);
+            let index = if *owner == rank { here } else { nodes.team.size() + owner };
+            let data = nodes.scratch.slice(nodes.slot(index, range.len()))?;
+            let buffers = Buffers::apart(data, input.slice(range.clone())?);
+            let root = nodes.places[handler].1;
+            self.node.run("Communicator::reduce", self.stream, Collective::Reduce, partial, buffers, root)?;
             if handler == rank && *owner != rank {
                 sends.push(Message { peer: *owner, data });
             }
         }
         let receive = |peer: usize| {
-            Ok(Message { peer, data: span.scratch.slice(span.slot(span.seats[peer].0, bytes))? })
+            Ok(Message { peer, data: nodes.scratch.slice(nodes.slot(nodes.places[peer].0, bytes))? })
         };
         let receives =
-            span.remote_handlers(rank).filter(|_| bytes > 0).map(receive).collect::<Result<Vec<_>>>()?;
-        self.exchange(&sends, &receives).map(|()| span.team.machines().len())
+            nodes.remote_handlers(rank).filter(|_| bytes > 0).map(receive).collect::<Result<Vec<_>>>()?;
+        self.exchange(&sends, &receives).map(|()| nodes.team.machines().len())
     }
 
     fn fold(&self, output: View<'_, u8>, pieces: usize, how: ReduceAs) -> Result<()> {
         const THREADS: u32 = 256;
-        let span = self.span;
-        let [pieces, bytes, ranks] = [pieces, output.len(), span.team.size()].map(|count| count as u32);
+        let nodes = self.nodes;
+        let [pieces, bytes, ranks] = [pieces, output.len(), nodes.team.size()].map(|count| count as u32);
         let blocks = (bytes / how.data_type.size() as u32)
             .div_ceil(THREADS)
-            .min(2 * span.team.device().info().multiprocessors);
+            .min(2 * nodes.team.device().info().multiprocessors);
         let (data_type, operation) = (how.data_type as u8, how.reduce as u8);
+        let scale = u32::from(if nodes.needs_all_inputs(how) { 1 } else { nodes.mean_scale() });
         // SAFETY: each of the first `pieces` slots has as many bytes as the output.
         unsafe {
             self.stream.launch(
-                &span.fold,
+                &nodes.fold,
                 Launch::new(blocks, THREADS),
-                &[&output, &span.scratch, &span.slot_bytes, &pieces, &bytes, &data_type, &operation, &ranks],
+                &[
+                    &output,
+                    &nodes.scratch,
+                    &nodes.slot_bytes,
+                    &pieces,
+                    &bytes,
+                    &data_type,
+                    &operation,
+                    &ranks,
+                    &scale,
+                ],
             )
         }
     }
 
     /// Copies each part of `buffer` from its owner to all ranks.
     fn spread(&self, buffer: View<'_, u8>, parts: &[Part]) -> Result<()> {
-        let (span, rank, here) = (self.span, self.span.team.rank(), self.span.here());
+        let (nodes, rank, here) = (self.nodes, self.nodes.team.rank(), self.nodes.here());
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
         for Part { owner, range } in parts {
             let data = buffer.slice(range.clone())?;
             if *owner == rank {
-                sends.extend(span.remote_handlers(rank).map(|peer| Message { peer, data }));
-            } else if span.handler(here, *owner) == rank {
+                sends.extend(nodes.remote_handlers(rank).map(|peer| Message { peer, data }));
+            } else if nodes.handler(here, *owner) == rank {
                 receives.push(Message { peer: *owner, data });
             }
         }
         self.exchange(&sends, &receives)?;
         parts.iter().filter(|_| self.node.size() > 1).try_for_each(|Part { owner, range }| {
-            let root = span.seats[span.handler(here, *owner)].1;
+            let root = nodes.places[nodes.handler(here, *owner)].1;
             self.node.broadcast_in_place(self.stream, &mut writable(buffer.slice(range.clone())?), root)
         })
     }

@@ -1,11 +1,12 @@
-// Packets: data that carries its own flag, so that it needs no fence and arrives after one hop.
+// Packets, known elsewhere as the LL (low-latency) protocol: each 64-bit word carries a flag beside its data, so the
+// data needs no fence and arrives after one hop.
 #pragma once
 
-#include "collective/chunk.cuh"
+#include "collective/call.cuh"
 
 namespace symgpu {
 
-// Only 64-bit accesses are indivisible, so each half holds 32 bits of data under the number of its round.
+// Only 64-bit accesses are indivisible, so each half holds 32 bits of data and, as its flag, the round's number.
 struct alignas(16) Packet {
   u64 half[2];
 
@@ -19,7 +20,7 @@ struct alignas(16) Packet {
   SYMGPU_FN Pair data() const { return {{u32(half[0]), u32(half[1])}}; }
 };
 
-// These two do nothing if `wanted` is zero. An `if` around them would keep a row of them from starting together.
+// These two do nothing if `wanted` is zero. With an `if` around each, several would not be in flight at once.
 SYMGPU_FN void store_packet(Packet* at, Packet packet, u32 wanted = 1) {
 #if SYMGPU_HIP
   if (!wanted) return;
@@ -57,7 +58,7 @@ SYMGPU_FN bool deliver_packet(const Team& team, const Packet* at, u32 round, u32
 }
 
 // A packet that lay untouched for 2^32 rounds would pass for a new one. So in the last two of every 2^30 rounds,
-// the whole block that has just read a mailbox stamps all of it with that round.
+// the block that has just read a mailbox overwrites all its flags with that round. All threads call it.
 SYMGPU_FN void expire_old_packets(Packet* mailbox, u32 packets, u32 round) {
   if (LIKELY((round + 2) % (1u << 30) >= 2)) return;
   __syncthreads();

@@ -1,44 +1,32 @@
-// Collectives for large messages: between two meetings, each rank reads and writes its peers' buffers directly.
+// Collectives on symmetric buffers: between two barriers, each rank reads and writes its peers' buffers directly.
 #pragma once
 
+#include "collective/call.cuh"
 #include "collective/reduce.cuh"
 
 namespace symgpu {
 
-// A list of `count` addresses, `stride` bytes apart. With `peer_offsets`, address i lies on rank `first + i`.
-struct Places {
-  u8* base;
-  const u64* peer_offsets;
-  u64 stride;
-  u32 first;
-  u32 count;
-
-  // Thread `first_thread + i` puts address i into the block's table.
-  SYMGPU_FN void list(u8** table, u32 first_thread) const {
-    u32 i = threadIdx.x - first_thread;
-    if (i < count) table[i] = displaced(base + i * stride, peer_offsets ? peer_offsets[first + i] : 0);
-  }
-};
-
-struct Bulk {
+struct Direct {
   Call call;
-  Places sources;
-  Places targets;
-  // The length at each place.
+  Addresses sources;
+  Addresses targets;
+  // Only the multicast kernels use it.
+  const u8* multicast_source;
+  // The length at each address.
   u64 bytes;
-  // A word that is zero between launches.
+  // The counter of `for_each_tile`.
   u32* tickets;
   Reduction reduction;
-  // How much of each of this rank's pieces to fetch into its cache, for the peers, while the ranks meet.
+  // How much of each of this rank's pieces to prefetch into its L2 cache, for the peers, during the first barrier.
   u32 warm_bytes;
   const u8* warm_base;
   u64 warm_stride;
 };
 
-// Memory would idle during the first meeting, which is a few percent of a call of some megabytes.
-SYMGPU_FN void warm_cache(const Bulk& job, u32 first_thread) {
+// DRAM would idle during the first barrier, which is a few percent of a call of some megabytes.
+SYMGPU_FN void warm_cache(const Direct& job, u32 first_thread) {
   if (threadIdx.x < first_thread) return;
-  u32 threads = BULK_THREADS - first_thread;
+  u32 threads = TILE_THREADS - first_thread;
 #pragma unroll 1
   for (u32 at = (blockIdx.x * threads + threadIdx.x - first_thread) * CACHE_LINE; at < job.warm_bytes;
        at += gridDim.x * threads * CACHE_LINE) {
@@ -47,30 +35,25 @@ SYMGPU_FN void warm_cache(const Bulk& job, u32 first_thread) {
   }
 }
 
-constexpr u32 REDUCE_TILE = BULK_THREADS * sizeof(Quad);
+constexpr u32 REDUCE_TILE = TILE_THREADS * sizeof(Quad);
 
 // Reduces the chunk at `offset` of all sources, which are aligned, and stores it in all targets.
 template <class Reducer>
-SYMGPU_FN void reduce_chunk(const Bulk& job, u8* const* sources, u8* const* targets, u64 offset) {
+SYMGPU_FN void reduce_chunk(const Direct& job, u8* const* sources, u8* const* targets, u64 offset) {
   u32 bytes = u32(lesser(job.bytes - offset, sizeof(Quad))), ranks = job.reduction.ranks;
   Reducer reducer;
 #pragma unroll 1
   for (u32 first = 0; first < ranks; first += Reducer::GROUP) {
     Quad chunks[Reducer::GROUP];
 #pragma unroll
-    for (Quad& chunk : chunks) chunk = {{Reducer::ABSENT, Reducer::ABSENT, Reducer::ABSENT, Reducer::ABSENT}};
+    for (Quad& chunk : chunks) chunk = quad_of(Reducer::ABSENT);
     if (LIKELY(bytes == sizeof(Quad))) {
 #pragma unroll
       for (u32 i = 0; i < Reducer::GROUP; i++) {
         if (first + i < ranks) chunks[i] = load_whole<Quad>(sources[first + i] + offset);
       }
     } else {
-#pragma unroll 1
-      for (u32 rank = lesser(first + Reducer::GROUP, ranks); rank-- > first;) {
-#pragma unroll
-        for (u32 i = Reducer::GROUP - 1; i > 0; i--) chunks[i] = chunks[i - 1];
-        chunks[0] = load_bytes<4>(sources[rank] + offset, bytes);
-      }
+      load_one_by_one(chunks, ranks - first, [&](u32 i) { return load_chunk<4>(sources[first + i] + offset, bytes); });
     }
     reducer.absorb(chunks, first, job.reduction);
   }
@@ -86,7 +69,9 @@ SYMGPU_FN void reduce_chunk(const Bulk& job, u8* const* sources, u8* const* targ
 
 template <class Reducer>
 struct ReduceTiles {
-  static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
+  static constexpr bool REDUCES = true;
+
+  static SYMGPU_FN void run(const Direct& job, u8* const* sources, u8* const* targets) {
     for_each_tile(job.tickets, gridDim.x, u32((job.bytes + REDUCE_TILE - 1) / REDUCE_TILE), [&](u32 tile) {
       u64 offset = u64(tile) * REDUCE_TILE + threadIdx.x * sizeof(Quad);
       if (offset < job.bytes) reduce_chunk<Reducer>(job, sources, targets, offset);
@@ -96,7 +81,9 @@ struct ReduceTiles {
 
 // Copies one source to all targets, or each of several sources to a target of its own.
 struct CopyTiles {
-  static SYMGPU_FN void run(const Bulk& job, u8* const* sources, u8* const* targets) {
+  static constexpr bool REDUCES = false;
+
+  static SYMGPU_FN void run(const Direct& job, u8* const* sources, u8* const* targets) {
     u32 pieces = job.sources.count;
     for_each_tile(job.tickets, gridDim.x, u32((job.bytes + COPY_TILE - 1) / COPY_TILE) * pieces, [&](u32 tile) {
       // Ranks start at different peers, so that they do not all crowd one link.
@@ -109,19 +96,25 @@ struct CopyTiles {
   }
 };
 
-// With no steps, it works on this rank's memory alone and meets nobody.
+// With no steps, it has no barriers: either it works on this rank's memory alone, or other launches hold them.
 template <class Tiles>
-SYMGPU_FN void bulk_collective(const Bulk& job) {
+SYMGPU_FN void direct_collective(const Direct& job) {
   __shared__ u8* sources[MAX_RANKS];
   __shared__ u8* targets[MAX_RANKS];
   await_previous_kernel();
-  Meeting meeting(job.call);
-  job.sources.list(sources, 2 * MAX_RANKS);
-  job.targets.list(targets, 3 * MAX_RANKS);
+  // The barrier keeps the first 2 * MAX_RANKS threads busy, and the others prepare meanwhile.
+  u32 source = threadIdx.x - 2 * MAX_RANKS, target = threadIdx.x - 3 * MAX_RANKS;
+  if (source < job.sources.count) sources[source] = job.sources[source];
+  if (target < job.targets.count) {
+    // Where all targets get the same data, each rank starts with a different one.
+    u32 shift = Tiles::REDUCES || job.sources.count == 1 ? job.call.team.rank + 1 : 0;
+    targets[target] = job.targets[(target + shift) % job.targets.count];
+  }
   warm_cache(job, 4 * MAX_RANKS);
-  if (!meeting.enter()) return;
+  CrossRankBarrier barrier(job.call);
+  if (!barrier.enter()) return;
   Tiles::run(job, sources, targets);
-  meeting.leave();
+  barrier.leave();
 }
 
 }  // namespace symgpu

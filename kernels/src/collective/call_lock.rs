@@ -5,21 +5,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use symgpu_hal::{Error, Result};
 use symgpu_team::Team;
 
-/// Not a lock: the mock may switch threads between two launches.
+/// Not a mutex: the mock may switch threads while it is held, so a thread must wait for it through the platform.
 #[derive(Default)]
-pub struct Turns(AtomicBool);
+pub struct CallLock(AtomicBool);
 
-pub struct Turn<'a>(&'a AtomicBool);
+pub struct CallGuard<'a>(&'a AtomicBool);
 
-impl Turns {
-    pub fn take(&self, team: &Team) -> Result<Turn<'_>> {
-        let attempt = || (!self.0.swap(true, Ordering::Acquire)).then(|| Turn(&self.0));
+impl CallLock {
+    pub fn take(&self, team: &Team) -> Result<CallGuard<'_>> {
+        let attempt = || (!self.0.swap(true, Ordering::Acquire)).then(|| CallGuard(&self.0));
         let what = "another thread to finish a call of this communicator";
         attempt().map_or_else(|| team.platform().wait_for(&what, team.timeout(), || Ok(attempt())), Ok)
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         self.0.store(false, Ordering::Release);
     }

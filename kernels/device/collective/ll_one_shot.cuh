@@ -1,18 +1,18 @@
-// Collectives for small messages: each rank sends packets to its peers' mailboxes, and reads its own.
+// One-shot collectives for small messages: each rank sends packets to its peers' mailboxes, and reads its own.
 //
-// Peers never touch the caller's buffers. Mailboxes alternate, and the greetings of one round show that every peer
-// has finished the round before, so a sender never overwrites what has not been read. A block's last warp
-// exchanges the greetings while the others move the data.
+// Peers never touch the caller's buffers. Rounds use two mailboxes in turn, and a peer's flag for one round shows that
+// it has finished the round before, so a sender never overwrites an unread packet. A block's last warp exchanges the
+// flags while the others move the data.
 #pragma once
 
-#include "collective/packet.cuh"
+#include "collective/ll_packet.cuh"
 #include "collective/reduce.cuh"
 
 namespace symgpu {
 
 constexpr u32 MAILBOX_SLOTS = 256;
 
-// For each block, two mailboxes with MAILBOX_SLOTS packets for each rank. They share a segment with the desks.
+// For each block, two mailboxes with MAILBOX_SLOTS packets for each rank. They share a segment with the signal pads.
 SYMGPU_FN Packet* mailbox_of(Packet* mailboxes, const Team& team, u32 round) {
   return mailboxes + (blockIdx.x * 2 + (round & 1)) * team.size * MAILBOX_SLOTS;
 }
@@ -52,28 +52,29 @@ struct Pieces {
   u32 count;
 };
 
-struct Small {
+struct OneShot {
   Call call;
   Packet* mailboxes;
   Pieces send;
   Pieces receive;
   // The length of a piece.
   u32 bytes;
-  // A block has 2^slot_bits packets of each piece, and `crews` groups of that many threads share the peers.
+  // A block has 2^slot_bits packets of each piece, and `groups` groups of that many threads share the peers.
   u16 slot_bits;
-  u16 crews;
+  u16 groups;
   Reduction reduction;
 };
 
 // Puts each peer's packets into its piece of the output.
 struct Deliver {
-  static SYMGPU_FN void receive(const Small& job, const Packet* slot, u32 round, u32 crew, u32 offset) {
+  static SYMGPU_FN bool receive(const OneShot& job, const Packet* slot, u32 round, u32 group, u32 offset) {
 #pragma unroll 1
-    for (u32 piece = crew; piece < job.receive.count; piece += job.crews) {
+    for (u32 piece = group; piece < job.receive.count; piece += job.groups) {
       u32 peer = job.receive.first + piece;
       u8* to = job.receive.buffer + piece * job.receive.stride + offset;
-      if (!deliver_packet(job.call.team, slot + peer * MAILBOX_SLOTS, round, peer, to, job.bytes - offset)) return;
+      if (!deliver_packet(job.call.team, slot + peer * MAILBOX_SLOTS, round, peer, to, job.bytes - offset)) return false;
     }
+    return true;
   }
 };
 
@@ -81,56 +82,66 @@ struct Deliver {
 struct Fold {
   using Reducer = AnyReduction<2>;
 
-  static SYMGPU_FN void receive(const Small& job, const Packet* slot, u32 round, u32 crew, u32 offset) {
-    if (crew != 0 || job.receive.count == 0) return;
+  static SYMGPU_FN bool receive(const OneShot& job, const Packet* slot, u32 round, u32 group, u32 offset) {
+    if (group != 0 || job.receive.count == 0) return true;
     Reducer reducer;
 #pragma unroll 1
     for (u32 first = 0; first < job.receive.count; first += Reducer::GROUP) {
       Pair chunks[Reducer::GROUP];
       u32 ranks = (1u << lesser(job.receive.count - first, Reducer::GROUP)) - 1;
-      if (!collect(job.call.team, slot, first, ranks, round, Reducer::ABSENT, chunks)) return;
+      if (!collect(job.call.team, slot, first, ranks, round, Reducer::ABSENT, chunks)) return false;
       reducer.absorb(chunks, first, job.reduction);
     }
     store_chunk(job.receive.buffer + offset, job.bytes - offset, reducer.finish(job.reduction));
+    return true;
   }
 };
 
 // For any ranks, length, alignment and steps.
 template <class Receiver>
-SYMGPU_FN void small_collective(const Small& job) {
+SYMGPU_FN void ll_one_shot(const OneShot& job) {
   const Call& call = job.call;
   const Team& team = call.team;
-  u32 slot = threadIdx.x & ((1u << job.slot_bits) - 1), crew = threadIdx.x >> job.slot_bits;
+  u32 slot = threadIdx.x & ((1u << job.slot_bits) - 1), group = threadIdx.x >> job.slot_bits;
   u32 offset = ((blockIdx.x << job.slot_bits) + slot) * sizeof(Pair);
-  bool works = crew < job.crews && offset < job.bytes;
-  bool greets = threadIdx.x >= blockDim.x - WARP_SIZE;
+  bool works = group < job.groups && offset < job.bytes;
+  bool signals = threadIdx.x >= blockDim.x - WARP_SIZE;
 
   await_previous_kernel();
-  Counters past = counters(call);
-  u32 meeting = past.meetings + 1, round = past.packet_rounds + 1;
-  u64 greeting = tagged(call.signature, meeting);
+  bool healthy = !signals || !team.known_to_have_failed();
+  Counters past = call.block_counters();
+  u32 barrier = past.barriers + 1, round = past.packet_rounds + 1;
+  u64 flag = flag_for(call.signature, barrier);
   Packet* mailbox = mailbox_of(job.mailboxes, team, round);
   if (call.steps & ARRIVE) {
 #pragma unroll 1
-    for (u32 piece = crew; works && piece < job.send.count; piece += job.crews) {
-      u64 distance = call.desks.peer_offsets[job.send.first + piece];
+    for (u32 step = group; works && step < job.send.count; step += job.groups) {
+      // Ranks start at different peers, so that they do not all crowd one link.
+      u32 piece = (team.rank + 1 + step) % job.send.count;
+      u64 peer_offset = call.pads.peer_offsets[job.send.first + piece];
       Pair data = load_chunk<2>(job.send.buffer + piece * job.send.stride + offset, job.bytes - offset);
-      store_packet(displaced(mailbox + team.rank * MAILBOX_SLOTS + slot, distance), Packet::of(data, round));
+      store_packet(on_peer(mailbox + team.rank * MAILBOX_SLOTS + slot, peer_offset), Packet::of(data, round));
     }
 #pragma unroll 1
-    for (u32 peer = threadIdx.x % WARP_SIZE; greets && peer < team.size; peer += WARP_SIZE) {
-      store_relaxed(displaced(greetings(call, meeting) + team.rank, call.desks.peer_offsets[peer]), greeting);
+    for (u32 peer = threadIdx.x % WARP_SIZE; signals && peer < team.size; peer += WARP_SIZE) {
+      store_relaxed(on_peer(call.flags(barrier) + team.rank, call.pads.peer_offsets[peer]), flag);
     }
   }
   if (!(call.steps & AWAIT)) return;
 
   // The counters and the input have been read, so both may be overwritten.
   __syncthreads();
-  if (threadIdx.x == 0) counters(call) = {meeting, round};
-  if (works) Receiver::receive(job, mailbox + slot, round, crew, offset);
+  if (threadIdx.x == 0) call.block_counters() = {barrier, round};
+  if (works) healthy = Receiver::receive(job, mailbox + slot, round, group, offset);
 #pragma unroll 1
-  for (u32 peer = threadIdx.x % WARP_SIZE; greets && peer < team.size; peer += WARP_SIZE) {
-    if (!await_greeting<false>(team, greetings(call, meeting) + peer, greeting, peer)) break;
+  for (u32 peer = threadIdx.x % WARP_SIZE; signals && healthy && peer < team.size; peer += WARP_SIZE) {
+    healthy = await_flag<false>(team, call.flags(barrier) + peer, flag, peer);
+  }
+  if (!sync_block_all(healthy) && works && group == 0) {
+#pragma unroll 1
+    for (u32 piece = 0; piece < job.receive.count; piece++) {
+      store_chunk(job.receive.buffer + piece * job.receive.stride + offset, job.bytes - offset, Pair{{POISON, POISON}});
+    }
   }
   expire_old_packets(mailbox, team.size * MAILBOX_SLOTS, round);
 }

@@ -1,4 +1,4 @@
-// The one step of a collective across machines that the kernels within a machine do not have.
+// The last step of a multi-node reduction: it combines the pieces that have arrived from the nodes.
 #include "symgpu.cuh"
 #include "symgpu/element.cuh"
 
@@ -16,17 +16,21 @@ template <>
 struct Word<8> : Identity<u64> {};
 
 template <class T>
-SYMGPU_FN void fold(u8* output, const u8* pieces, u64 stride, u32 count, u32 bytes, Operation operation, u32 ranks) {
+SYMGPU_FN void fold(u8* output, const u8* pieces, u64 stride, u32 count, u32 bytes, Operation operation, u32 ranks,
+                    u32 scale) {
   using Bits = typename Word<sizeof(T)>::Type;
   using Wide = typename Element<T>::Wide;
 #pragma unroll 1
   for (u32 at = (blockIdx.x * blockDim.x + threadIdx.x) * sizeof(T); at < bytes; at += gridDim.x * blockDim.x * sizeof(T)) {
     Wide result = Element<T>::widen(*reinterpret_cast<const Bits*>(pieces + at));
+    Wide scaled = Mean<T>::scaled(result);
 #pragma unroll 1
     for (u32 piece = 1; piece < count; piece++) {
-      result = combine(operation, result, Element<T>::widen(*reinterpret_cast<const Bits*>(pieces + piece * stride + at)));
+      Wide next = Element<T>::widen(*reinterpret_cast<const Bits*>(pieces + piece * stride + at));
+      result = combine(operation, result, next);
+      scaled += Mean<T>::scaled(next);
     }
-    Bits bits = Element<T>::narrow(operation == Operation::Mean ? result / Wide(ranks) : result);
+    Bits bits = Element<T>::narrow(operation == Operation::Mean ? Mean<T>::of(result, scaled, ranks) * Wide(scale) : result);
     if (reinterpret_cast<u64>(output) % sizeof(T) == 0) {
       *reinterpret_cast<Bits*>(output + at) = bits;
     } else {
@@ -35,9 +39,10 @@ SYMGPU_FN void fold(u8* output, const u8* pieces, u64 stride, u32 count, u32 byt
   }
 }
 
-// Reduces `count` aligned pieces, `stride` bytes apart, in their order. A mean divides by `ranks`.
+// Reduces `count` aligned pieces, `stride` bytes apart, in their order. A mean divides by `ranks`, and
+// multiplies by the `scale` that the nodes have divided their sums by.
 SYMGPU_KERNEL void fold_pieces(u8* output, const u8* pieces, u64 stride, u32 count, u32 bytes, Type type,
-                               Operation operation, u32 ranks) {
-#define SYMGPU_FOLD(T) fold<T>(output, pieces, stride, count, bytes, operation, ranks)
+                               Operation operation, u32 ranks, u32 scale) {
+#define SYMGPU_FOLD(T) fold<T>(output, pieces, stride, count, bytes, operation, ranks, scale)
   SYMGPU_WITH_TYPE(type, SYMGPU_FOLD)
 }
