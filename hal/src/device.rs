@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use symgpu_base::error::{Error, Result};
 
 use crate::allocator::pool::{Pool, Space};
-use crate::error::{Error, Result};
 use crate::platform::{Extensions, Platform};
 use crate::raw::{DeviceInfo, Link, Ordinal};
 

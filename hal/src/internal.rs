@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use easy_ext::ext;
+use symgpu_base::error::Result;
 
 use crate::allocator::pool::Space;
 use crate::device::Device;
-use crate::error::{Error, Result};
 use crate::memory::symmetric::{Symmetric, SymmetricHandle};
 use crate::memory::words::HostWords;
 use crate::platform::Platform;
@@ -24,22 +24,15 @@ use crate::view::{View, ViewMut};
 pub use crate::allocator::allocation::{Allocation, size_in_bytes};
 pub use crate::allocator::reclaim::Reclaim;
 pub use crate::buffer_basics;
-pub use crate::error::log_failure;
 pub use crate::memory::symmetric::not_symmetric;
-pub use crate::raw::exit::stop_if_exiting;
 pub use crate::stream::copy::{direction, overlap, require_equal_lengths};
 pub use crate::timeline::doorbell::Doorbell;
 pub use crate::timeline::progress::Timeline;
 pub use crate::view::{Readable, Writable};
+pub use symgpu_base::error::log_failure;
+pub use symgpu_base::exit::stop_if_exiting;
 
 // A method with no comment forwards to the one of the same name, which is documented there.
-
-#[ext(ErrorInternals)]
-pub impl Error {
-    fn with_code_of(self, original: &Error) -> Error {
-        self.with_code_of(original)
-    }
-}
 
 #[ext(PlatformInternals)]
 pub impl Platform {
@@ -78,8 +71,8 @@ pub impl Platform {
         self.collect();
     }
 
-    fn await_frees(&self, patience: Duration) {
-        self.await_frees(patience);
+    fn await_frees(&self, timeout: Duration) {
+        self.await_frees(timeout);
     }
 }
 

@@ -9,13 +9,7 @@
 //! - **Nothing hangs.** Every wait has a deadline.
 
 // Each module imports only those above it.
-mod error;
-
 pub mod raw;
-
-mod lock;
-
-mod disk_cache;
 
 mod platform;
 
@@ -49,7 +43,6 @@ pub use allocator::pool::MemoryUsage;
 pub use async_trait::async_trait;
 pub use bytemuck::{Pod, Zeroable};
 pub use device::Device;
-pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::module::{Kernel, Module};
 pub use matmul::describe::Matmul;
@@ -65,11 +58,11 @@ pub use stream::future::Reached;
 pub use stream::graph::Graph;
 pub use stream::queue::{Stream, StreamOptions};
 pub use submit::arguments::{Argument, ByValue};
+pub use symgpu_base::error::{Error, ErrorKind, Result};
 pub use view::{AsView, AsViewMut, View, ViewMut};
 
 /// For libraries that queue work of their own, with [`Stream::submit`] or a custom [`Argument`].
 pub mod extend {
-    pub use crate::disk_cache::DiskCache;
     pub use crate::lifetime::held::Held;
     pub use crate::memory::symmetric::SymmetricHandle;
     pub use crate::memory::words::HostWords;
@@ -77,4 +70,5 @@ pub mod extend {
     pub use crate::submit::usage::Usage;
     pub use crate::timeline::error_state::ErrorState;
     pub use crate::timeline::serial::Serial;
+    pub use symgpu_base::disk_cache::DiskCache;
 }

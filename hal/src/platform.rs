@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use symgpu_base::error::{Error, Result};
 
-use crate::error::{Error, Result};
 use crate::raw::{Backend, Host, Inspector, Wait};
 
 /// The deadline of a wait that is given no other.
@@ -178,6 +178,12 @@ impl Platform {
             self.name(),
             other.name()
         ))
+    }
+}
+
+impl symgpu_base::host::HasHost for Platform {
+    fn host(&self) -> &dyn Host {
+        self.host()
     }
 }
 

@@ -6,9 +6,9 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use symgpu_base::error::{Error, Result};
 
 use crate::allocator::allocation::Allocation;
-use crate::error::{Error, Result};
 use crate::lifetime::resource::Place;
 use crate::raw::Address;
 

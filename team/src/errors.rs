@@ -5,7 +5,6 @@ use std::fmt::{self, Write};
 use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use symgpu_hal::internal::ErrorInternals;
 use symgpu_hal::{Error, ErrorKind, Result};
 
 pub(crate) fn system(action: &str, errno: Errno) -> Error {

@@ -2,7 +2,6 @@
 
 use std::ffi::{CStr, c_char};
 
-use symgpu_hal::internal::ErrorInternals;
 use symgpu_hal::{Error, ErrorKind};
 
 /// The same cause and code as an [`Unavailable`](ErrorKind::Unavailable), for a driver that did not start.

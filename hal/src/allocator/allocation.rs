@@ -6,8 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use symgpu_base::error::{Error, Result};
+
 use crate::allocator::pool::{Block, Pool};
-use crate::error::{Error, Result};
 use crate::lifetime::resource::{Place, Resource};
 use crate::platform::Platform;
 use crate::raw::{ALIGNMENT, Address, Ordinal};

@@ -4,5 +4,4 @@ pub(crate) mod allocation;
 pub(crate) mod policy;
 pub(crate) mod pool;
 pub(crate) mod reclaim;
-pub(crate) mod spin_lock;
 pub(crate) mod unfreed;

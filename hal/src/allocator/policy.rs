@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::error::{Error, ErrorKind, Result};
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 thread_local! {
     static NO_GROWTH_DEPTH: Cell<usize> = const { Cell::new(0) };

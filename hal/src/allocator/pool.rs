@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use symgpu_base::error::{Error, ErrorKind, Result, log_failure};
+use symgpu_base::lock::{POOL, RankedMutex};
+use symgpu_base::spin_lock::SpinLock;
 
 use crate::allocator::allocation::Allocation;
 use crate::allocator::policy::{NoGrowth, Uncached};
-use crate::allocator::spin_lock::SpinLock;
 use crate::allocator::unfreed::Unfreed;
-use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::lifetime::resource::Place;
-use crate::lock::{POOL, RankedMutex};
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Address, Backend, Ordinal, RawPinned, Release};
 use crate::timeline::progress::Timeline;

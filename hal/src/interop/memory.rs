@@ -3,10 +3,10 @@
 use std::any::Any;
 
 use bytemuck::Pod;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::allocator::allocation::{Allocation, size_in_bytes};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::interop::streams::finally;
 use crate::lifetime::resource::Place;
 use crate::memory::buffer::Buffer;

@@ -2,8 +2,9 @@
 
 use std::any::Any;
 
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::raw::{RawEvent, RawStream};
 use crate::stream::queue::Stream;
 use crate::submit::arguments::{Argument, Arguments};

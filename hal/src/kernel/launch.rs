@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::module::{Entry, Kernel};
 use crate::raw::Launch;
 use crate::stream::queue::Stream;

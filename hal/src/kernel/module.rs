@@ -5,9 +5,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::variables::has_variables;
 use crate::lifetime::held::Held;
 use crate::platform::Platform;

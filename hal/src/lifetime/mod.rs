@@ -4,6 +4,5 @@
 //! would wait for running kernels, it then goes into the deferred-free queue until none of them waits for a peer.
 
 pub(crate) mod held;
-pub(crate) mod queue;
 pub(crate) mod release;
 pub(crate) mod resource;

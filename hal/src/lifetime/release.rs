@@ -4,8 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{Result, log_failure};
-use crate::lifetime::queue::{Deferred, DeferredQueue};
+use symgpu_base::deferred::{Deferred, DeferredQueue};
+use symgpu_base::error::{Result, log_failure};
+
 use crate::platform::Platform;
 use crate::raw::{Address, Backend, Ordinal, Release, Wait};
 use crate::timeline::activity::Activity;
@@ -22,6 +23,8 @@ pub(crate) struct DeferredDrop {
 }
 
 impl Deferred for DeferredDrop {
+    type Context = Platform;
+
     fn position(&self) -> (usize, u64) {
         self.awaited.as_ref().map_or((0, 0), |(timeline, number)| (timeline.key, *number))
     }
@@ -70,6 +73,8 @@ impl DeferredFree {
 }
 
 impl Deferred for DeferredFree {
+    type Context = Platform;
+
     fn position(&self) -> (usize, u64) {
         let group = match self.needs {
             Quiet::Nowhere => 0,

@@ -1,7 +1,8 @@
 //! Describing a multiply, and checking the description.
 
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::matmul::matrix::{Matrix, MatrixElement, MatrixMut};
 use crate::raw::{Activation, MatmulProblem, MatrixLayout, Scalar};
 use crate::stream::queue::Stream;

@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::raw::{MatrixLayout, Scalar};
 use crate::view::{AsView, AsViewMut, View};
 

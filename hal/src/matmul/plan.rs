@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use symgpu_base::error::Result;
 
 use crate::allocator::allocation::Allocation;
 use crate::allocator::policy::NoGrowth;
-use crate::error::Result;
 use crate::matmul::describe::Terms;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::tune;

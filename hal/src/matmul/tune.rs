@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use symgpu_base::disk_cache::DiskCache;
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::allocator::policy::Uncached;
 use crate::device::Device;
-use crate::disk_cache::DiskCache;
-use crate::error::{Error, ErrorKind, Result};
 use crate::memory::buffer::Buffer;
 use crate::raw::{MatmulAlgorithm, MatmulOperands, MatmulProblem, MatrixLayout};
 use crate::stream::queue::Stream;

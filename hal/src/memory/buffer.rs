@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use symgpu_base::error::Result;
 
 use crate::allocator::allocation::{Allocation, size_in_bytes};
 use crate::allocator::pool::Space;
 use crate::buffer_basics;
 use crate::device::Device;
-use crate::error::Result;
 use crate::timeline::progress::Timeline;
 
 /// Elements in a device's memory.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Pod;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::allocator::allocation::{Allocation, size_in_bytes};
 use crate::allocator::pool::{Pool, Space};
 use crate::buffer_basics;
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 
 /// Elements in pinned host memory. Copies to and from it run at the bus's speed and do not hold up the host.
 ///

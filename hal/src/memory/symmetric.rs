@@ -1,8 +1,8 @@
 //! Ranges of which other ranks have copies, in the form that kernels take. Teams allocate them.
 
 use bytemuck::{Pod, Zeroable};
+use symgpu_base::error::{Error, Result};
 
-use crate::error::{Error, Result};
 use crate::raw::Address;
 use crate::submit::arguments::{Argument, Arguments};
 use crate::view::View;

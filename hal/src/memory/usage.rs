@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use symgpu_base::error::Result;
+
 use crate::allocator::pool::{MemoryUsage, Space};
 use crate::device::Device;
-use crate::error::Result;
 
 impl Device {
     /// What the allocator holds of this device's memory. Symmetric heaps have figures of their own.

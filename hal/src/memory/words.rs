@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use symgpu_base::error::Result;
+
 use crate::allocator::allocation::{Allocation, size_in_bytes};
 use crate::allocator::pool::Space;
 use crate::device::Device;
-use crate::error::Result;
 use crate::lifetime::held::Held;
 use crate::raw::Address;
 use crate::submit::arguments::{Argument, Arguments};

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::allocator::allocation::{Allocation, size_in_bytes};
 use crate::allocator::pool::Space;
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::memory::buffer::Buffer;
 
 /// Scratch buffers by name. They grow during a warm-up pass, and never move once [frozen](Self::freeze).

@@ -15,14 +15,11 @@
 //! - **The traits grow only by such methods.** So [`Direction`], [`Pattern`] and [`WordOp`] get no more variants.
 
 mod backend;
-mod clock;
 mod dma;
 mod events;
-pub(crate) mod exit;
 mod graphs;
 mod handles;
 mod heaps;
-mod host;
 mod info;
 mod inspector;
 mod layer;
@@ -35,13 +32,11 @@ mod streams;
 mod topology;
 
 pub use backend::*;
-pub use clock::Polling;
 pub use dma::*;
 pub use events::*;
 pub use graphs::*;
 pub use handles::*;
 pub use heaps::*;
-pub use host::*;
 pub use info::*;
 pub use inspector::*;
 pub use layer::*;
@@ -51,6 +46,8 @@ pub use modules::*;
 pub use multicast::*;
 pub use network::*;
 pub use streams::*;
+pub use symgpu_base::clock::Polling;
+pub use symgpu_base::host::{Host, Role, SystemHost, Wait, WaitKind};
 pub use topology::*;
 
 fn lacks<T>(capability: &str) -> crate::Result<T> {

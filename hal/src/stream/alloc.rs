@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use symgpu_base::error::Result;
 
 use crate::allocator::allocation::Allocation;
-use crate::error::Result;
 use crate::memory::buffer::Buffer;
 use crate::stream::queue::Stream;
 use crate::view::AsView;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result};
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::memory::words::HostWords;
 use crate::raw::WordOp;
 use crate::stream::event::Event;

@@ -1,8 +1,8 @@
 //! Copies and fills between buffers.
 
 use bytemuck::Pod;
+use symgpu_base::error::{Error, Result};
 
-use crate::error::{Error, Result};
 use crate::raw::{Direction, Pattern};
 use crate::stream::queue::Stream;
 use crate::submit::usage::Usage;

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result};
+use symgpu_base::error::{Error, ErrorKind, Result};
+
 use crate::platform::Platform;
 use crate::raw::RawEvent;
 use crate::stream::queue::Stream;

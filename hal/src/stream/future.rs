@@ -4,7 +4,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use symgpu_base::error::{Error, Result};
+
 use crate::raw::Wait;
 use crate::stream::event::Event;
 use crate::stream::notifier::Ticket;

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::error::{Error, ErrorKind, Result};
+use symgpu_base::error::{Error, ErrorKind, Result};
+use symgpu_base::lock::{GRAPH, RankedMutex};
+
 use crate::lifetime::held::Held;
-use crate::lock::{GRAPH, RankedMutex};
 use crate::platform::Platform;
 use crate::raw::{Backend, RawEvent, RawGraph, Release};
 use crate::stream::queue::{Stream, during_capture};

@@ -10,5 +10,4 @@ pub(crate) mod notifier;
 pub(crate) mod peer_copy;
 pub(crate) mod queue;
 pub(crate) mod shared;
-pub(crate) mod staging_threads;
 pub(crate) mod transfer;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use symgpu_base::error::Result;
 
-use crate::error::Result;
 use crate::platform::Platform;
 use crate::raw::{RawStream, Role, Wait};
 use crate::stream::event::Event;

@@ -7,9 +7,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use symgpu_base::error::{ErrorKind, Result};
 
 use crate::device::Device;
-use crate::error::{ErrorKind, Result};
 use crate::lifetime::resource::Place;
 use crate::raw::{CopyEnd, Ordinal};
 use crate::stream::queue::{Stream, StreamOptions};

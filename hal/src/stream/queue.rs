@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use symgpu_base::error::{Error, ErrorKind, Result, log_failure};
 
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, log_failure};
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Backend, Priority, RawStream};
 use crate::stream::callback::CallbackFlag;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 use crate::raw::Priority;
 use crate::stream::queue::{Queue, Stream, StreamOptions};
 

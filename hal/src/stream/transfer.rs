@@ -5,14 +5,14 @@
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
+use symgpu_base::error::{Error, ErrorKind, Result};
+use symgpu_base::staging_threads::StagingThreads;
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::memory::buffer::Buffer;
 use crate::memory::pinned::Pinned;
 use crate::stream::copy::require_equal_lengths;
 use crate::stream::event::Event;
 use crate::stream::queue::Stream;
-use crate::stream::staging_threads::StagingThreads;
 use crate::submit::usage::Usage;
 use crate::view::{AsView, AsViewMut, View};
 

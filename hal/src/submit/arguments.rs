@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 use half::{bf16, f16};
 use smallvec::SmallVec;
+use symgpu_base::error::Result;
 
-use crate::error::Result;
 use crate::raw::RawArguments;
 use crate::submit::usage::Usage;
 use crate::view::{AsView, View, ViewMut};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
+use symgpu_base::error::Result;
 
-use crate::error::Result;
 use crate::submit::usage::Usage;
 use crate::timeline::progress::{MARK_EVERY, Timeline, TimelineState};
 use crate::timeline::recording::{Recorded, Recording};

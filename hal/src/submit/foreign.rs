@@ -7,7 +7,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::error::Result;
+use symgpu_base::error::Result;
+
 use crate::platform::Platform;
 use crate::raw::{Ordinal, RawEvent};
 use crate::submit::usage::Usage;

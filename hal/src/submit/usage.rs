@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
+use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::lifetime::held::Held;
 use crate::lifetime::resource::{Place, Resource};
 use crate::platform::Platform;

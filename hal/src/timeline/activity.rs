@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
+use symgpu_base::error::Result;
+use symgpu_base::lock::{QUIESCENCE, ranked};
 
-use crate::error::Result;
-use crate::lock::{QUIESCENCE, ranked};
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Ordinal, Quiescence};
 use crate::timeline::progress::{Timeline, this_thread};

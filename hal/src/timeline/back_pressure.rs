@@ -5,7 +5,8 @@
 
 use std::sync::atomic::Ordering;
 
-use crate::error::Result;
+use symgpu_base::error::Result;
+
 use crate::timeline::error_state::time_allowed;
 use crate::timeline::progress::{MARK_EVERY, Timeline, TimelineState};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::error::{Error, Result};
+use symgpu_base::error::{Error, Result};
 
 /// Something whose failure makes queued work end early with partial results, as a team's does.
 ///

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result, log_failure};
-use crate::lock::{RankedMutex, TIMELINE};
+use symgpu_base::error::{Error, ErrorKind, Result, log_failure};
+use symgpu_base::lock::{RankedMutex, TIMELINE};
+
 use crate::platform::Platform;
 use crate::raw::{RawEvent, RawStream};
 use crate::timeline::activity::Activity;

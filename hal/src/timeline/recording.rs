@@ -4,9 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use symgpu_base::error::Result;
+use symgpu_base::lock::{RECORDING, RankedMutex};
 
-use crate::error::Result;
-use crate::lock::{RECORDING, RankedMutex};
 use crate::raw::RawStream;
 use crate::timeline::doorbell::Doorbell;
 use crate::timeline::error_state::ErrorState;

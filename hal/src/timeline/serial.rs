@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::lock::{RankedMutex, SERIAL};
+use symgpu_base::lock::{RankedMutex, SERIAL};
+
 use crate::timeline::progress::Timeline;
 
 /// Orders all work that [names it](crate::extend::Usage::serialize), graph launches included, as it was queued.

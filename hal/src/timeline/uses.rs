@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use symgpu_base::error::Result;
 
-use crate::error::Result;
 use crate::raw::RawStream;
 use crate::timeline::progress::Timeline;
 

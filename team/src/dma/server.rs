@@ -1,4 +1,4 @@
-//! The host thread that watches the rings of a card's tables.
+//! The host thread that watches the rings of a GPU's tables.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;

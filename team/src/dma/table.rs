@@ -158,7 +158,7 @@ impl DmaQueues {
         let (channels, queues) = (options.channels, team.size() * options.channels);
         // The host's engines can wait for events, so kernels' requests get engines that never do.
         let users = if options.host_only { 1 } else { 2 };
-        // Half of this rank's share of the card's hardware queues stays free for its other streams.
+        // Half of this rank's share of the GPU's hardware queues stays free for its other streams.
         let share = team.device().info().hardware_queues as usize / team.ranks_on_card() / 2;
         let wanted = (share / 2).clamp(1, MAX_ENGINES.min(queues));
         let reservation = Reservation::queues(team.device(), users..=users * wanted as u32)?;

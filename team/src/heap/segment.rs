@@ -5,9 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use symgpu_hal::extend::{ErrorState, SymmetricHandle, Usage};
-use symgpu_hal::internal::{
-    DeviceInternals, ErrorInternals, EventInternals, PlatformInternals, StreamInternals,
-};
+use symgpu_hal::internal::{DeviceInternals, EventInternals, PlatformInternals, StreamInternals};
 use symgpu_hal::raw::{Address, Exported, Pattern, RawSegment, Release, Sharing};
 use symgpu_hal::{AsView, Buffer, Device, Error, NoGrowth, Platform, Result, Stream};
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::thread;
 use std::time::Duration;
 
-use super::exit::{stop_if_exiting, stoppable};
-use super::{Polling, clock};
-use crate::{Error, ErrorKind, Result};
+use crate::clock::{self, Polling};
+use crate::error::{Error, ErrorKind, Result};
+use crate::exit::{stop_if_exiting, stoppable};
 
 /// What a thread is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +74,7 @@ impl<'a> Wait<'a> {
 /// Time, threads and blocking.
 ///
 /// A simulator may run one thread at a time. It switches threads only inside [`wait`](Self::wait) and
-/// [`Inspector::enter`](super::Inspector::enter), and no lock is held across either.
+/// `Inspector::enter`, and no lock is held across either.
 pub trait Host: Send + Sync {
     /// The time since some fixed moment. It never goes back.
     fn now(&self) -> Duration;
@@ -98,6 +98,12 @@ pub trait Host: Send + Sync {
     fn is_killed(&self) -> bool {
         false
     }
+}
+
+/// What the library's threads keep in order to reach their [`Host`].
+pub trait HasHost: Clone + Send + Sync + 'static {
+    /// The answer never changes.
+    fn host(&self) -> &dyn Host;
 }
 
 /// The operating system's threads and its clock, less the time for which the process was stopped during a wait.

@@ -25,7 +25,7 @@ pub enum ErrorKind {
     OutOfMemory,
     /// Something other than memory does not fit: resident blocks, hardware queues, ranks.
     LimitExceeded,
-    /// The call had to allocate or build a plan inside a [`NoGrowth`](crate::NoGrowth) scope.
+    /// The call had to allocate or build a plan inside a `NoGrowth` scope.
     GrowthForbidden,
     /// Queued work or a graph still uses the resource.
     Busy,
@@ -56,16 +56,9 @@ pub enum ErrorKind {
 /// A failed call: the operation, the cause and, where there is one, the vendor's code.
 ///
 /// ```
-/// # use symgpu_hal::{Error, ErrorKind};
-/// # use symgpu_team::Team;
-/// # let platform = symgpu_mock::Mock::new().devices(2).platform()?;
-/// let error = platform.device(9).unwrap_err();
-/// assert_eq!((error.kind(), error.operation()), (ErrorKind::InvalidArgument, "Platform::device"));
-///
-/// // A rank's own errors end its team too.
-/// let error = Team::threads(&platform, 1, |_| "x".parse::<u32>().map_err(Error::other)).unwrap_err();
-/// assert_eq!(error.kind(), ErrorKind::Other);
-/// # Ok::<(), symgpu_hal::Error>(())
+/// # use symgpu_base::error::{Error, ErrorKind};
+/// let error = "x".parse::<u32>().map_err(Error::other).unwrap_err().during("read the settings");
+/// assert_eq!((error.kind(), error.operation()), (ErrorKind::Other, "read the settings"));
 /// ```
 #[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error(transparent)]
@@ -104,8 +97,8 @@ impl Error {
         Self::new(ErrorKind::Other, format!("{error:#}"))
     }
 
-    /// `what` follows the words "waiting for".
-    pub(crate) fn timed_out(what: impl fmt::Display, timeout: Duration) -> Self {
+    /// An [`ErrorKind::Timeout`]. `what` follows the words "waiting for".
+    pub fn timed_out(what: impl fmt::Display, timeout: Duration) -> Self {
         let remedy = "look for a wait that nothing ends, or allow longer";
         Self::new(ErrorKind::Timeout, format!("timed out after {timeout:?} waiting for {what}; {remedy}"))
     }
@@ -125,7 +118,8 @@ impl Error {
     }
 
     /// Carries over the vendor's code of the error that this one rewords.
-    pub(crate) fn with_code_of(mut self, original: &Self) -> Self {
+    #[must_use]
+    pub fn with_code_of(mut self, original: &Self) -> Self {
         self.0.vendor_code = original.0.vendor_code;
         self
     }

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// A thread that is stuck in the driver or in a user's callback does not hold up the exit for longer.
-const PATIENCE: Duration = Duration::from_millis(500);
+const LONGEST_DELAY: Duration = Duration::from_millis(500);
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
@@ -26,7 +26,7 @@ unsafe extern "C" {
 extern "C" fn stop_services() {
     IS_EXITING.store(true, Ordering::SeqCst);
     let start = Instant::now();
-    while RUNNING.load(Ordering::SeqCst) > 0 && start.elapsed() < PATIENCE {
+    while RUNNING.load(Ordering::SeqCst) > 0 && start.elapsed() < LONGEST_DELAY {
         thread::sleep(Duration::from_micros(100));
     }
 }

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use crate::platform::Platform;
-use crate::raw::{Role, Wait};
+use crate::host::{HasHost, Role, Wait};
 
 const PIECE: usize = 128 << 10;
 /// Starting a thread pays only if it gets this much to copy.
@@ -17,7 +16,8 @@ static MOST_HELPERS: LazyLock<usize> =
     LazyLock::new(|| (std::thread::available_parallelism().map_or(1, NonZero::get) * 7 / 8).min(14));
 
 /// Threads that help one caller until this is dropped. The caller works too, so it needs none of them to start.
-pub(crate) struct StagingThreads(Option<Arc<Jobs>>);
+#[allow(missing_debug_implementations)]
+pub struct StagingThreads(Option<Arc<Jobs>>);
 
 /// Two copies take turns, so that the helpers go on with one while the caller hands the other to the driver.
 #[derive(Default)]
@@ -40,13 +40,13 @@ struct Job {
 
 impl StagingThreads {
     /// Threads for copying `bytes` in all.
-    pub fn new(platform: &Platform, bytes: usize) -> Self {
+    pub fn new(context: &impl HasHost, bytes: usize) -> Self {
         let helpers = bytes / BYTES_FOR_EACH_HELPER;
-        if helpers == 0 || platform.host().takes_turns() {
+        if helpers == 0 || context.host().takes_turns() {
             return Self(None);
         }
         let jobs = Arc::new(Jobs::default());
-        start_helpers(platform, &jobs, helpers.min(*MOST_HELPERS));
+        start_helpers(context, &jobs, helpers.min(*MOST_HELPERS));
         Self(Some(jobs))
     }
 
@@ -79,9 +79,9 @@ impl Drop for StagingThreads {
 }
 
 /// Starts one helper, which starts the others.
-fn start_helpers(platform: &Platform, jobs: &Arc<Jobs>, helpers: usize) {
+fn start_helpers(context: &impl HasHost, jobs: &Arc<Jobs>, helpers: usize) {
     let Some(others) = helpers.checked_sub(1) else { return };
-    let (own, jobs) = (platform.clone(), jobs.clone());
+    let (own, jobs) = (context.clone(), jobs.clone());
     let help = Box::new(move || {
         start_helpers(&own, &jobs, others / 2);
         start_helpers(&own, &jobs, others - others / 2);
@@ -95,7 +95,7 @@ fn start_helpers(platform: &Platform, jobs: &Arc<Jobs>, helpers: usize) {
             }
         }
     });
-    if let Err(error) = platform.host().spawn(Role::Service("copier"), help) {
+    if let Err(error) = context.host().spawn(Role::Service("copier"), help) {
         tracing::debug!(%error, "a transfer goes on with fewer threads");
     }
 }

@@ -50,7 +50,7 @@ impl Clock {
     }
 }
 
-pub(super) fn now() -> Duration {
+pub(crate) fn now() -> Duration {
     static START: OnceLock<Instant> = OnceLock::new();
     CLOCK.read(|| START.get_or_init(Instant::now).elapsed())
 }

@@ -9,29 +9,31 @@ use std::time::{Duration, Instant};
 use parking_lot::lock_api::{self, GuardNoSend, RawMutex, RawMutexTimed};
 
 /// A graph's handle, during its launch.
-pub(crate) const GRAPH: usize = 0;
+pub const GRAPH: usize = 0;
 /// A device's quiescence lock.
-pub(crate) const QUIESCENCE: usize = 1;
+pub const QUIESCENCE: usize = 1;
 /// A serial. Several are locked in the order of their addresses.
-pub(crate) const SERIAL: usize = 2;
+pub const SERIAL: usize = 2;
 /// A stream's timeline. Only the end of a capture holds several. The submit lock is taken under it.
-pub(crate) const TIMELINE: usize = 3;
+pub const TIMELINE: usize = 3;
 /// A capture in progress.
-pub(crate) const RECORDING: usize = 4;
+pub const RECORDING: usize = 4;
 /// A pool of the allocator.
-pub(crate) const POOL: usize = 5;
+pub const POOL: usize = 5;
 /// A deferred-drop or deferred-free queue.
-pub(crate) const DEFERRED: usize = 6;
+pub const DEFERRED: usize = 6;
 
 thread_local! {
     /// How many locks of each rank this thread holds.
     static HELD: [Cell<u32>; DEFERRED + 1] = const { [const { Cell::new(0) }; _] };
 }
 
-pub(crate) type RankedMutex<T, const RANK: usize, R = parking_lot::RawMutex> =
-    lock_api::Mutex<Ranked<R, RANK>, T>;
+/// A mutex that has one of the ranks above.
+pub type RankedMutex<T, const RANK: usize, R = parking_lot::RawMutex> = lock_api::Mutex<Ranked<R, RANK>, T>;
 
-pub(crate) struct Ranked<R, const RANK: usize>(R);
+/// The raw lock of a [`RankedMutex`].
+#[derive(Debug)]
+pub struct Ranked<R, const RANK: usize>(R);
 
 #[inline]
 fn check(rank: usize) {
@@ -50,7 +52,7 @@ fn count(rank: usize, change: i32) {
 
 /// Gives a rank to the guard that `lock` waits for, of a lock that is no [`RankedMutex`].
 #[inline]
-pub(crate) fn ranked<G>(rank: usize, lock: impl FnOnce() -> G) -> impl Sized {
+pub fn ranked<G>(rank: usize, lock: impl FnOnce() -> G) -> impl Sized {
     check(rank);
     count(rank, 1);
     scopeguard::guard(lock(), move |_| count(rank, -1))

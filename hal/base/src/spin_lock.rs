@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use parking_lot::lock_api::{GuardSend, RawMutex};
 
-pub(crate) struct SpinLock(AtomicBool);
+/// A raw lock for `lock_api`.
+#[derive(Debug)]
+pub struct SpinLock(AtomicBool);
 
 impl SpinLock {
     #[cold]
