@@ -1,4 +1,4 @@
-//! Faults on demand.
+//! Fault injection: failed calls, lost devices, and ranks that die or are late.
 
 use std::time::Duration;
 

@@ -67,8 +67,8 @@ pub(crate) struct Process(u32);
 impl Process {
     pub fn current() -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers neither allocate nor unwind. Only a lack of memory makes the call fail.
         HANDLERS.call_once(|| {
+            // SAFETY: the handlers neither allocate nor unwind. Only a lack of memory makes the call fail.
             _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
         });
         Self(FORKS.load(Ordering::Relaxed))

@@ -75,8 +75,8 @@ pub(crate) struct Rendezvous<'a> {
     pub interrupt: Interrupt<'a>,
 }
 
-/// A rank that has found them all.
-pub(crate) struct Hub<'a> {
+/// The all-gather of a rank that has found them all. It goes through the server.
+pub(crate) struct SocketGather<'a> {
     rendezvous: Rendezvous<'a>,
     is_server: bool,
     /// The server's links to its clients, or a client's to its server.
@@ -84,9 +84,9 @@ pub(crate) struct Hub<'a> {
 }
 
 impl<'a> Rendezvous<'a> {
-    pub fn meet(self) -> Result<Hub<'a>> {
+    pub fn meet(self) -> Result<SocketGather<'a>> {
         match self.find_others() {
-            Ok((is_server, links)) => Ok(Hub { rendezvous: self, is_server, links }),
+            Ok((is_server, links)) => Ok(SocketGather { rendezvous: self, is_server, links }),
             Err(error) if is_untold(&error) => {
                 let error = blame(self.rank, &error);
                 // The others may not be listening yet. If no socket can be opened at all, they cannot be told.
@@ -272,7 +272,7 @@ impl<'a> Rendezvous<'a> {
     }
 }
 
-impl Hub<'_> {
+impl SocketGather<'_> {
     /// `bytes` fit one message.
     pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<u8>> {
         let gathered = if self.is_server { self.relay(bytes) } else { self.request(bytes) };

@@ -102,8 +102,8 @@ impl Link {
         let (mut peer, mut size) =
             (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
         let socket = self.as_fd().as_raw_fd();
-        // SAFETY: `peer` has the size that is passed.
         syscall(|| {
+            // SAFETY: `peer` has the size that is passed.
             match unsafe {
                 libc::getsockopt(
                     socket,

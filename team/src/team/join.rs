@@ -45,8 +45,8 @@ impl TeamOptions {
             require_rank_in(rank, size, MAX_RANKS)?;
             let rendezvous =
                 Rendezvous { platform, id: *id, rank, size, timeout: self.timeout, interrupt: &|| Ok(()) };
-            let mut hub = rendezvous.meet()?;
-            self.form(platform, rank, size, &mut |bytes| hub.all_gather(bytes), Parent::new())
+            let mut gather = rendezvous.meet()?;
+            self.form(platform, rank, size, &mut |bytes| gather.all_gather(bytes), Parent::new())
         })
     }
 

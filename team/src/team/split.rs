@@ -254,8 +254,8 @@ impl Team {
             let mut gather = ThreadGather::new(platform, id, rank, size, timeout, interrupt);
             self.form_child(ranks, None, &mut |bytes| gather.all_gather(bytes))
         } else {
-            let mut hub = Rendezvous { platform, id, rank, size, timeout, interrupt }.meet()?;
-            self.form_child(ranks, None, &mut |bytes| hub.all_gather(bytes))
+            let mut gather = Rendezvous { platform, id, rank, size, timeout, interrupt }.meet()?;
+            self.form_child(ranks, None, &mut |bytes| gather.all_gather(bytes))
         }
     }
 

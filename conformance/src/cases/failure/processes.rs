@@ -49,6 +49,9 @@ fn a_wait_for_a_signal_ends_when_all_others_have_left(cx: &Context, team: Team) 
 
 /// Rank 2 stops the other two for longer than their timeout, while rank 0 waits for rank 1 in three ways at once.
 fn stopped_time_does_not_count(cx: &Context, team: Team) -> Verdict {
+    if team.spans_machines() {
+        return skip("it signals the other ranks' processes, which are on other machines");
+    }
     let timeout = Duration::from_secs(2);
     let Some(pair) = team.subset((team.rank() < 2).then_some(0))? else {
         let signal_both = |signal| {

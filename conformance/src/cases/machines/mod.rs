@@ -103,11 +103,11 @@ fn hosts_agree_across_machines(_: &Context, team: Team, _: &Mutex<Network>) -> V
 
 fn one_sided_operations_stay_on_their_machine(cx: &Context, team: Team, _: &Mutex<Network>) -> Verdict {
     let (stream, mut cell, signals) = (cx.stream()?, team.alloc::<usize>(1)?, team.zeros::<u64>(1)?);
-    let (neighbour, stranger) = ([2, 4, 0, 3, 1][team.rank()], [1, 0, 3, 4, 2][team.rank()]);
+    let (neighbour, remote) = ([2, 4, 0, 3, 1][team.rank()], [1, 0, 3, 4, 2][team.rank()]);
     let (mark, signal) = (stream.upload(&[team.rank()])?, signals.signal(0)?);
-    let error = team.put(&stream, &cell, &mark, stranger).fails_with(ErrorKind::RemotePeer)?;
-    assert_eq!(error.rank(), Some(stranger));
-    team.signal(&stream, signal, SignalOp::Add(1), stranger).fails_with(ErrorKind::RemotePeer)?;
+    let error = team.put(&stream, &cell, &mark, remote).fails_with(ErrorKind::RemotePeer)?;
+    assert_eq!(error.rank(), Some(remote));
+    team.signal(&stream, signal, SignalOp::Add(1), remote).fails_with(ErrorKind::RemotePeer)?;
     DmaQueues::new(&team).fails_with(ErrorKind::RemotePeer)?;
     team.put_signal(&stream, &cell, &mark, signal, SignalOp::Add(1), neighbour)?;
     team.wait_signal(&stream, signal, Compare::Equal, 1)?;

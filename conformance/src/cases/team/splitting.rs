@@ -67,8 +67,8 @@ fn bad_splits_are_refused(cx: &Context, team: Team) -> Verdict {
     same_everywhere(&team, differs)?.mentions(&["2 by 1 on rank 1"])?;
     team.split_strided(team.rank(), 1, 1).fails_with(ErrorKind::Mismatch)?;
     team.translate_rank(2, &team).fails_with(ErrorKind::InvalidArgument)?;
-    let stranger = cx.team_options().join(cx.platform(), &TeamId::new()?, 0, 1)?;
-    team.translate_rank(0, &stranger).fails_with(ErrorKind::InvalidArgument)?;
+    let unrelated = cx.team_options().join(cx.platform(), &TeamId::new()?, 0, 1)?;
+    team.translate_rank(0, &unrelated).fails_with(ErrorKind::InvalidArgument)?;
     exercise(cx, &team)
 }
 
