@@ -1,4 +1,4 @@
-//! The size sweeps behind `symgpu bench`, and their plots.
+//! The size sweeps behind `symgpu bench` and `symgpu tune`, and their plots.
 
 mod plot;
 mod size;
@@ -6,4 +6,4 @@ mod sweep;
 
 pub use plot::{Series, plot};
 pub use size::Size;
-pub use sweep::{Op, Row, Sweep};
+pub use sweep::{Op, Row, Sweep, Tuned, tune};

@@ -1,18 +1,16 @@
 //! `symgpu bench`.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use serde::Serialize;
-use symgpu::{
-    Algorithm, Backend, Collective, DataType, Job, NodeTransport, Platform, Reduce, Team, TeamOptions,
-};
+use symgpu::{Algorithm, Backend, Collective, DataType, Job, Reduce, Team};
 use symgpu_benches::{Op, Row, Series, Size, Sweep, plot};
 
 use crate::failure::{Failure, Outcome, OutputFile};
 use crate::peer::{Peer, PeerReport, side_by_side};
 use crate::target::Target;
+use crate::team::{self, placement, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -99,18 +97,13 @@ pub fn run(args: &Args) -> Outcome {
     };
     let (json, svg) = (reserve(&args.json)?, reserve(&args.plot)?);
 
-    let ranks = args.target.ranks.map_or_else(|| default_ranks(&args.target, &platform), usize::from);
-    let mut options = TeamOptions::new().transport(args.target.transport);
-    if !args.target.devices.is_empty() {
-        options = options.devices(args.target.devices.iter().copied());
-    }
-    let report = match job {
-        Some(_) => compare(&sweep, &args.peers, &options.from_env(&platform)?)?,
-        None if args.target.processes => return relaunch(ranks, backend),
-        None => options.threads(&platform, ranks, |team| compare(&sweep, &args.peers, &team))?.swap_remove(0),
-    };
+    let body = |team: &Team| compare(&sweep, &args.peers, team);
+    team::on_ranks(&args.target, backend, &platform, body, |report| conclude(args, &report, json, svg))
+}
 
-    json.iter().try_for_each(|file| file.write_json(&report))?;
+/// Writes the files, and fails if any library's result was wrong.
+fn conclude(args: &Args, report: &Report, json: Option<OutputFile>, svg: Option<OutputFile>) -> Outcome {
+    json.iter().try_for_each(|file| file.write_json(report))?;
     let peers = report.peers.iter().map(|peer| (peer.name.as_str(), &peer.rows));
     let libraries: Vec<_> = [("symgpu", &report.rows)].into_iter().chain(peers).collect();
     if let Some(file) = svg {
@@ -125,21 +118,6 @@ pub fn run(args: &Args) -> Outcome {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// One for each device, and at least two.
-fn default_ranks(target: &Target, platform: &Platform) -> usize {
-    let devices = if target.devices.is_empty() { platform.device_count() } else { target.devices.len() };
-    devices.clamp(2, symgpu::MAX_RANKS)
-}
-
-fn relaunch(ranks: usize, backend: Backend) -> Outcome {
-    let program = std::env::current_exe()?;
-    crate::run::launch(ranks, || {
-        let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1)).env("SYMGPU_BACKEND", backend.name());
-        command
-    })
 }
 
 impl Args {
@@ -166,11 +144,6 @@ impl Args {
         sweep.ordinary = self.ordinary;
         Ok(sweep)
     }
-}
-
-/// Prints on rank 0. A closed output must not stop that rank alone, so errors are ignored.
-fn print(team: &Team, line: &str) {
-    drop((team.rank() == 0).then(|| writeln!(io::stdout(), "{line}")));
 }
 
 /// Runs the sweep with symgpu, and then with each peer.
@@ -220,20 +193,4 @@ fn measure(library: &str, sweep: &Sweep, team: &Team) -> symgpu::Result<Vec<Row>
         rows.push(row);
     })?;
     Ok(rows)
-}
-
-fn placement(team: &Team) -> String {
-    let kind = if team.is_one_process() { "threads" } else { "processes" };
-    let caveat = if team.platform().name() == Backend::Mock.name() {
-        "on the mock, whose times say nothing about hardware"
-    } else if team.most_ranks_on_a_card() > 1 {
-        "that share a GPU, so this is no multi-GPU figure"
-    } else {
-        "with a device each"
-    };
-    let transport = match team.transport() {
-        NodeTransport::Host => format!(", through host memory ({})", team.transport_reason()),
-        _ => String::new(),
-    };
-    format!("{} ranks as {kind} {caveat}{transport}", team.size())
 }

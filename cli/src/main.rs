@@ -10,6 +10,8 @@ mod ptx;
 mod queues;
 mod run;
 mod target;
+mod team;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,8 @@ enum Command {
     Check(check::Args),
     /// Time an operation over a range of sizes, and check its results
     Bench(bench::Args),
+    /// Time the collectives' algorithms on this machine, and save the fastest in the cache
+    Tune(tune::Args),
     /// Start a program once for each rank
     Run(run::Args),
     /// Started by `run`, to kill the job if the launcher is killed
@@ -42,10 +46,12 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet.
     unsafe {
         match &command {
-            Command::Bench(bench::Args { target, .. }) if target.processes => {
+            Command::Bench(bench::Args { target, .. }) | Command::Tune(tune::Args { target, .. })
+                if target.processes =>
+            {
                 queues.take_share(target.ranks.unwrap_or(8).into());
             }
-            Command::Bench(_) | Command::Check(_) => queues.take_share(1),
+            Command::Bench(_) | Command::Check(_) | Command::Tune(_) => queues.take_share(1),
             _ => {}
         }
     }
@@ -53,6 +59,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args),
         Command::Check(args) => check::run(&args, &queues),
         Command::Bench(args) => bench::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::Ptx(args) => ptx::run(&args),
         Command::Run(args) => run::run(&args),
         Command::RunGuard(args) => run::guard::run(&args),

@@ -1,4 +1,4 @@
-//! `info`, `bench` and `ptx`, as a user calls them.
+//! `info`, `bench`, `tune` and `ptx`, as a user calls them.
 
 use std::path::Path;
 use std::process::Command;
@@ -14,6 +14,7 @@ struct Ran {
 fn symgpu(folder: &Path, arguments: &str) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_symgpu"));
     command.args(arguments.split(' ')).current_dir(folder).env_remove("SYMGPU_BACKEND");
+    command.env("SYMGPU_CACHE_DIR", folder.join("cache"));
     // No GPU, whatever this machine has.
     let output = command
         .env("SYMGPU_CUDA_LIBRARY", "/absent.so")
@@ -149,4 +150,26 @@ fn ptx_names_what_cannot_run() {
     );
     assert!(run("x.cubin").out.contains("PTX"));
     assert_eq!(run("good.ptx absent.ptx").status, 2);
+}
+
+#[test]
+fn tune_saves_a_table_that_may_be_damaged_or_unwritable() {
+    let folder = tempfile::tempdir().unwrap();
+    let (here, cache) = (folder.path(), folder.path().join("cache"));
+    let ran = symgpu(here, "tune --backend mock --ranks 3 --processes -e 1K");
+    assert!(ran.status == 0 && ran.out.matches(" ordinary ").count() == 6, "{}{}", ran.out, ran.err);
+
+    let find = Command::new("find").arg(&cache).args(["-type", "f"]).output().unwrap();
+    let table = String::from_utf8(find.stdout).unwrap();
+    assert_eq!(table.lines().count(), 1, "{table}");
+    let reduce = || symgpu(here, "bench all-reduce --backend mock --ranks 3 -e 1K --ordinary").status;
+    assert_eq!(reduce(), 0);
+    std::fs::write(table.trim(), "all-reduce ordinary 1024 nonsense").unwrap();
+    assert_eq!(reduce(), 0);
+
+    std::fs::remove_dir_all(&cache).unwrap();
+    std::fs::write(&cache, "not a folder").unwrap();
+    let ran = symgpu(here, "tune --backend mock --ranks 1 -e 1K");
+    assert!(ran.status == 1 && ran.err.contains("SYMGPU_CACHE_DIR"), "{}", ran.err);
+    assert_eq!(symgpu(here, "tune --backend mock -e 100").status, 2);
 }

@@ -1,7 +1,8 @@
 //! Timing and checking a collective.
 
 use symgpu::{
-    Algorithm, AsView, AsViewMut, Collective, Communicator, DataType, Error, Multicasting, Reduce, Result,
+    Algorithm, AsView, AsViewMut, BufferKind, Collective, Communicator, DataType, Error, Multicasting,
+    Reduce, Result,
 };
 
 use super::data::Sequence;
@@ -51,7 +52,8 @@ fn measure_on<B: AsViewMut<u8>>(
     let time_us = time(timer, comm, kind, &mut output, &input)?;
     let in_rank_order = timer.sweep.algorithm != Algorithm::Multicast;
     let wrong = count_wrong(timer, kind, &output, bytes, in_rank_order)?;
-    Ok(Measurement::new(time_us, wrong, comm.algorithm_for(kind, bytes)))
+    let buffers = if timer.sweep.ordinary { BufferKind::Ordinary } else { BufferKind::Symmetric };
+    Ok(Measurement::new(time_us, wrong, comm.choice_for(kind, buffers, bytes).algorithm))
 }
 
 /// Queues filling the input with this rank's random data, and the output with poison.

@@ -9,6 +9,7 @@ mod op;
 mod peer;
 mod timer;
 mod traffic;
+mod tune;
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ use symgpu::{Algorithm, Communicator, CommunicatorOptions, DataType, Reduce, Res
 pub use self::op::Op;
 use self::peer::Peer;
 use self::timer::Timer;
+pub use self::tune::{Tuned, tune};
 
 /// What to measure. Start from [`Sweep::new`] and set the fields. All ranks use the same.
 #[derive(Clone, Debug)]
@@ -105,6 +107,12 @@ impl Sweep {
         }
     }
 
+    /// Rounds a size down to whole elements in each of the operation's pieces.
+    fn usable(&self, bytes: u64, ranks: usize) -> u64 {
+        let unit = (self.data_type.size() * self.op.pieces(ranks)) as u64;
+        bytes / unit * unit
+    }
+
     /// Measures each size in turn, and hands every rank the same rows. Collective.
     pub fn run(&self, team: &Team, mut on_row: impl FnMut(Row)) -> Result<()> {
         let stream = team.device().stream()?;
@@ -114,8 +122,7 @@ impl Sweep {
             }
             _ => None,
         };
-        let unit = (self.data_type.size() * self.op.pieces(team.size())) as u64;
-        let mut sizes: Vec<u64> = self.sizes.iter().map(|bytes| bytes / unit * unit).collect();
+        let mut sizes: Vec<u64> = self.sizes.iter().map(|&bytes| self.usable(bytes, team.size())).collect();
         sizes.dedup();
         let largest = sizes.iter().max().map_or(0, |&bytes| bytes as usize);
         let peer =
