@@ -79,7 +79,7 @@ fn an_adopted_slice_keeps_its_values_and_is_freed() -> Outcome {
     let (stream, theirs) = (device.stream()?, context.new_stream()?);
     let buffer = stream.adopt_slice(theirs.clone_htod(&counting())?)?;
     assert!(stream.download(&buffer)? == counting());
-    // Together they are larger than the card.
+    // Together they are larger than the device's memory.
     for _ in 0..12 {
         drop(stream.adopt_slice(theirs.alloc_zeros::<u8>(device.info().total_memory as usize / 10)?)?);
         device.platform().settle(PATIENCE)?;

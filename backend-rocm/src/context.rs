@@ -14,7 +14,7 @@ use crate::own_kernels::OwnKernels;
 
 /// What is set up for a device on first use.
 #[derive(Default)]
-pub(crate) struct Card {
+pub(crate) struct DeviceState {
     pub(crate) own_kernels: OnceLock<OwnKernels>,
     pub(crate) loading_own_kernels: Mutex<()>,
 }
@@ -45,16 +45,16 @@ impl Drop for Current<'_> {
 
 impl Rocm {
     #[inline]
-    pub(crate) fn card(&self, device: Ordinal) -> Result<&Card> {
-        self.cards.get(device).ok_or_else(|| {
-            Error::invalid(format!("there is no device {device}: HIP sees {}", self.cards.len()))
+    pub(crate) fn device_state(&self, device: Ordinal) -> Result<&DeviceState> {
+        self.devices.get(device).ok_or_else(|| {
+            Error::invalid(format!("there is no device {device}: HIP sees {}", self.devices.len()))
         })
     }
 
     /// The runtime's name for a device.
     #[inline]
     pub(crate) fn handle(&self, device: Ordinal) -> Result<i32> {
-        self.card(device).map(|_| device as i32)
+        self.device_state(device).map(|_| device as i32)
     }
 
     /// Makes the device current, for a call that queues work.

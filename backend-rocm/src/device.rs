@@ -48,8 +48,8 @@ impl Rocm {
     }
 }
 
-/// The serial number, then the PCI address. HIP's UUID is only the first, in hexadecimal digits: some cards
-/// have none, and the partitions of one card may share it.
+/// The serial number, then the PCI address. HIP's UUID is only the first, in hexadecimal digits: some GPUs
+/// have none, and the partitions of one GPU may share it.
 fn identity(serial: &str, bus: &str) -> Uuid {
     let number = |text: &str| {
         text.chars()
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cards_with_one_serial_number_or_none_are_told_apart() {
+    fn devices_with_one_serial_number_or_none_are_told_apart() {
         let serial = "0123456789abcdef";
         assert_eq!(identity(serial, "0000:c5:00.1").to_string(), "01234567-89ab-cdef-0000-0000000c5001");
         assert_ne!(identity(serial, "0000:c5:00.0"), identity(serial, "0000:c5:00.1"));

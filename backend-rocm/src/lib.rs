@@ -40,7 +40,7 @@ use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Multicast, Ordinal, 
 use symgpu_hal::{Error, Result};
 
 use crate::api::Api;
-use crate::context::Card;
+use crate::context::DeviceState;
 use crate::copy::UnblockedStreams;
 use crate::graphs::Launches;
 use crate::heaps::Segments;
@@ -52,7 +52,7 @@ use crate::runtime::{Runtime, Version};
 pub struct Rocm {
     api: Api,
     runtime: Arc<Runtime>,
-    cards: Vec<Card>,
+    devices: Vec<DeviceState>,
     hardware_queues: u32,
     segments: Mutex<Segments>,
     launches: Mutex<Launches>,
@@ -89,11 +89,11 @@ impl Rocm {
             Err(error) if error.vendor_code() != Some(status::NO_DEVICE) => return Err(error),
             _ => return Err(no_device(runtime.version)),
         };
-        let cards = (0..count).map(|_| Card::default()).collect();
+        let devices = (0..count).map(|_| DeviceState::default()).collect();
         Ok(Self {
             api,
             runtime,
-            cards,
+            devices,
             hardware_queues: device::hardware_queues(),
             segments: Mutex::default(),
             launches: Mutex::default(),
@@ -112,7 +112,10 @@ fn no_device(version: Version) -> Error {
 
 impl fmt::Debug for Rocm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rocm").field("version", &self.version()).field("devices", &self.cards.len()).finish()
+        f.debug_struct("Rocm")
+            .field("version", &self.version())
+            .field("devices", &self.devices.len())
+            .finish()
     }
 }
 
@@ -127,7 +130,7 @@ unsafe impl Backend for Rocm {
     }
 
     fn device_count(&self) -> usize {
-        self.cards.len()
+        self.devices.len()
     }
 
     fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {

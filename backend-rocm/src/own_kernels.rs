@@ -19,12 +19,12 @@ pub(crate) struct OwnKernels {
 impl Rocm {
     /// The module is loaded on first use and stays.
     pub(crate) fn own_kernels(&self, device: Ordinal) -> Result<OwnKernels> {
-        let card = self.card(device)?;
-        if let Some(&kernels) = card.own_kernels.get() {
+        let state = self.device_state(device)?;
+        if let Some(&kernels) = state.own_kernels.get() {
             return Ok(kernels);
         }
-        let _alone = card.loading_own_kernels.lock();
-        if let Some(&kernels) = card.own_kernels.get() {
+        let _alone = state.loading_own_kernels.lock();
+        if let Some(&kernels) = state.own_kernels.get() {
             return Ok(kernels);
         }
         let image = self.compile(device, &Source::new("own_kernels.hip", include_str!("own_kernels.hip")))?;
@@ -39,7 +39,7 @@ impl Rocm {
                 copy: kernel("symgpu_copy")?,
             };
             ScopeGuard::into_inner(loaded);
-            Ok(*card.own_kernels.get_or_init(|| kernels))
+            Ok(*state.own_kernels.get_or_init(|| kernels))
         }
     }
 

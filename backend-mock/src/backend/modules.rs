@@ -72,11 +72,11 @@ impl Function {
             )));
         }
         let blocks: u128 = launch.grid.iter().map(|extent| u128::from(*extent)).product();
-        let room =
+        let resident =
             u128::from(device.blocks_per_multiprocessor(block)) * u128::from(device.info.multiprocessors);
-        if launch.cooperative && blocks > room {
+        if launch.cooperative && blocks > resident {
             let cause = format!(
-                "a cooperative launch of {blocks} blocks does not fit: the device holds {room} at once"
+                "a cooperative launch of {blocks} blocks does not fit: the device holds {resident} at once"
             );
             return Err(Error::new(ErrorKind::LimitExceeded, cause));
         }

@@ -13,28 +13,28 @@ struct Fault {
     status: i32,
 }
 
-struct Journal {
+struct CallLog {
     calls: BTreeMap<&'static str, u64>,
     fault: Option<Fault>,
     fault_struck: bool,
     misuses: Vec<String>,
 }
 
-static JOURNAL: Mutex<Journal> =
-    Mutex::new(Journal { calls: BTreeMap::new(), fault: None, fault_struck: false, misuses: Vec::new() });
+static CALL_LOG: Mutex<CallLog> =
+    Mutex::new(CallLog { calls: BTreeMap::new(), fault: None, fault_struck: false, misuses: Vec::new() });
 
 /// Counts a call, and gives the status that it is to fail with.
 pub(crate) fn count(call: &'static str) -> Option<i32> {
-    let journal = &mut *JOURNAL.lock();
-    let count = journal.calls.entry(call).or_default();
+    let log = &mut *CALL_LOG.lock();
+    let count = log.calls.entry(call).or_default();
     *count += 1;
-    let fault = journal.fault.take_if(|fault| fault.call == call && fault.nth == *count)?;
-    journal.fault_struck = true;
+    let fault = log.fault.take_if(|fault| fault.call == call && fault.nth == *count)?;
+    log.fault_struck = true;
     Some(fault.status)
 }
 
 pub(crate) fn note_misuse(call: &str, what: &str) {
-    JOURNAL.lock().misuses.push(format!("{call}: {what}"));
+    CALL_LOG.lock().misuses.push(format!("{call}: {what}"));
 }
 
 /// Starts to count anew, and makes the `nth` call of this name, from 1, return `status` and do nothing.
@@ -42,21 +42,21 @@ pub(crate) fn note_misuse(call: &str, what: &str) {
 unsafe extern "C" fn standin_fail(call: *const c_char, nth: u64, status: i32) {
     // SAFETY: the caller passes a C string.
     let call = unsafe { CStr::from_ptr(call) }.to_string_lossy().into_owned();
-    let mut journal = JOURNAL.lock();
-    journal.calls.clear();
-    (journal.fault, journal.fault_struck) = (Some(Fault { call, nth, status }), false);
+    let mut log = CALL_LOG.lock();
+    log.calls.clear();
+    (log.fault, log.fault_struck) = (Some(Fault { call, nth, status }), false);
 }
 
 /// Writes a report as JSON, and returns its length. That disarms the fault and forgets the misuses.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn standin_report(buffer: *mut u8, capacity: usize) -> usize {
     let live = driver::live_objects();
-    let mut journal = JOURNAL.lock();
-    journal.fault = None;
-    let mut misuses = std::mem::take(&mut journal.misuses);
+    let mut log = CALL_LOG.lock();
+    log.fault = None;
+    let mut misuses = std::mem::take(&mut log.misuses);
     misuses.truncate(20);
     let report = serde_json::json!({
-        "calls": journal.calls, "fault_struck": journal.fault_struck, "misuses": misuses, "live": live,
+        "calls": log.calls, "fault_struck": log.fault_struck, "misuses": misuses, "live": live,
     })
     .to_string();
     let length = report.len().min(capacity);

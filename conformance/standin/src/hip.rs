@@ -50,7 +50,7 @@ crate::exports! {
     fn hipDeviceGetName(name: *mut u8, length: i32, device: i32) {
         write_text(name, length as usize, &call.info(device)?.name)
     }
-    // As on cards that have no serial number.
+    // As on GPUs that have no serial number.
     fn hipDeviceGetUuid(out: Out<[u8; 16]>, device: i32) { call.ordinal(device).and(out.set([0; 16])) }
     fn hipDeviceGetPCIBusId(text: *mut u8, length: i32, device: i32) {
         write_text(text, length as usize, &format!("0000:{:02x}:00.0", call.ordinal(device)? + 1))

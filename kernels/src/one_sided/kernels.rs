@@ -53,9 +53,9 @@ impl Argument for Pointer<'_> {
 }
 
 /// No parameter. It orders the launch after the others that name the serial.
-pub(super) struct InTurn<'a>(pub &'a Serial);
+pub(super) struct OrderedBy<'a>(pub &'a Serial);
 
-impl Argument for InTurn<'_> {
+impl Argument for OrderedBy<'_> {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
         arguments.usage().serialize(self.0);
         Ok(())

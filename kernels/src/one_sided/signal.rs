@@ -6,7 +6,7 @@ use symgpu_hal::{AsView, Error, Launch, Pod, Result, Stream};
 use symgpu_team::extend::{Message, Signature};
 use symgpu_team::{Signal, Team};
 
-use super::kernels::{InTurn, Pointer, with_kernels};
+use super::kernels::{OrderedBy, Pointer, with_kernels};
 use super::transfer::Transfer;
 
 /// Up to here one block copies faster than a second launch starts.
@@ -144,7 +144,7 @@ pub(super) fn barrier(team: &Team, stream: &Stream) -> Result<()> {
     let launch = Launch::new(1, team.size() as u32).early_start();
     with_kernels(team.device(), |kernels| {
         // SAFETY: the team is the one parameter, and the wait has its deadline.
-        unsafe { stream.launch(&kernels.stream_barrier, launch, &[team, &InTurn(team.barrier_order())]) }
+        unsafe { stream.launch(&kernels.stream_barrier, launch, &[team, &OrderedBy(team.barrier_order())]) }
     })
 }
 

@@ -12,7 +12,7 @@ use symgpu_hal::raw::{Address, Direction};
 use symgpu_hal::{AsView, Buffer, Error, Result};
 
 use crate::dma::engines::{Engines, Transfer};
-use crate::dma::server::{SharedPump, serve};
+use crate::dma::server::{SharedReader, serve};
 use crate::heap::membership::KeepAlive;
 use crate::team::handle::Team;
 
@@ -31,10 +31,10 @@ pub(crate) struct Proxy {
     pub state: Address,
     pub slots: usize,
     pub doorbell: Option<Arc<Doorbell>>,
-    pump: SharedPump,
+    reader: SharedReader,
 }
 
-pub(crate) struct Pump {
+pub(crate) struct RingReader {
     engines: Arc<Engines>,
     memory: Held<Memory>,
     slots: usize,
@@ -71,32 +71,32 @@ impl Proxy {
 
         let addresses = (ring.address(0), state.view().address());
         let memory = Held::new(&platform, Memory { ring, state, team: team.keep_alive() });
-        let pump = Pump { engines: engines.clone(), memory, slots, channels, queues, taken: 0 };
-        let pump = Arc::new(Mutex::new(Some(pump)));
-        let doorbell = serve(team.device(), pump.clone())?;
-        Ok(Self { engines, ring: addresses.0, state: addresses.1, slots, doorbell, pump })
+        let reader = RingReader { engines: engines.clone(), memory, slots, channels, queues, taken: 0 };
+        let reader = Arc::new(Mutex::new(Some(reader)));
+        let doorbell = serve(team.device(), reader.clone())?;
+        Ok(Self { engines, ring: addresses.0, state: addresses.1, slots, doorbell, reader })
     }
 
     /// Submits, on this thread, every request that the ring holds now.
-    pub fn catch_up(&self) {
-        if let Some(pump) = &mut *self.pump.lock() {
-            pump.run_lap();
+    pub fn submit_pending(&self) {
+        if let Some(reader) = &mut *self.reader.lock() {
+            reader.drain_ring();
         }
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        let pump = self.pump.lock().take();
-        if let Some(mut pump) = pump {
-            pump.run_lap();
+        let reader = self.reader.lock().take();
+        if let Some(mut reader) = reader {
+            reader.drain_ring();
         }
-        // The thread ends with its last pump.
+        // The thread ends with its last reader.
         self.doorbell.iter().for_each(|doorbell| doorbell.ring());
     }
 }
 
-impl Pump {
+impl RingReader {
     pub fn has_request(&self) -> bool {
         self.peek(self.taken).is_some()
     }
@@ -115,7 +115,7 @@ impl Pump {
         Some(Request { queue, value, to: word(0)?, from: word(1)?, bytes: word(2)?, signal: word(3)? })
     }
 
-    fn run_lap(&mut self) {
+    fn drain_ring(&mut self) {
         let end = self.taken + self.slots as u64;
         while self.taken < end && self.has_request() {
             self.run_batch();

@@ -90,7 +90,7 @@ impl DmaQueue<'_> {
         let table = &self.table.0;
         table.engines.is_dirty(self.index)
             || table.proxy.as_ref().is_some_and(|proxy| {
-                proxy.catch_up();
+                proxy.submit_pending();
                 proxy.engines.is_dirty(self.index)
             })
     }

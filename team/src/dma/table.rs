@@ -244,7 +244,7 @@ impl DmaQueues {
     pub(crate) fn flush_queues(&self, queues: std::ops::Range<usize>) -> Result<()> {
         let Table { team, engines, proxy, .. } = &*self.0;
         engines.streams().iter().try_for_each(Stream::refuse_capture)?;
-        proxy.iter().for_each(|proxy| proxy.catch_up());
+        proxy.iter().for_each(|proxy| proxy.submit_pending());
         for engines in proxy.iter().map(|proxy| &*proxy.engines).chain([engines]) {
             queues.clone().try_for_each(|queue| engines.flush(queue))?;
         }

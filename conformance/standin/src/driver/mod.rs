@@ -137,7 +137,7 @@ impl<T> Out<T> {
 
 /// Writes as much of `text` as fits before a zero.
 pub(crate) unsafe fn write_text(buffer: *mut u8, capacity: usize, text: &str) -> Reply {
-    require(!buffer.is_null() && capacity > 0, INVALID_VALUE, "there is no room for the text")?;
+    require(!buffer.is_null() && capacity > 0, INVALID_VALUE, "the buffer for the text is empty")?;
     let length = text.len().min(capacity - 1);
     // SAFETY: the caller's buffer has this capacity.
     unsafe {
