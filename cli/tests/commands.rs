@@ -12,7 +12,12 @@ struct Ran {
 }
 
 fn symgpu(folder: &Path, arguments: &str) -> Ran {
+    symgpu_on("nvswitch", folder, arguments)
+}
+
+fn symgpu_on(topology: &str, folder: &Path, arguments: &str) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_symgpu"));
+    command.env("SYMGPU_TOPOLOGY", topology);
     command.args(arguments.split(' ')).current_dir(folder).env_remove("SYMGPU_BACKEND");
     command.env("SYMGPU_CACHE_DIR", folder.join("cache"));
     // No GPU, whatever this machine has.
@@ -49,6 +54,32 @@ fn info_gives_each_backends_devices_or_reason() {
     }
     assert_eq!(backends[2]["devices"].as_array().unwrap().len(), 8);
     assert_eq!(symgpu(Path::new("."), "info --backend cuda").status, 1);
+}
+
+#[test]
+fn info_shows_the_link_of_each_pair() {
+    let text = symgpu_on("mixed", Path::new("."), "info --backend mock").out;
+    let first_row = text.lines().find(|line| line.starts_with("    0 ")).unwrap();
+    let cells: Vec<_> = first_row.split_whitespace().collect();
+    assert_eq!(cells, ["0", "-", "NVLink+PA", "PCIe+P", "PCIe+P", "PCIe", "PCIe", "PCIe", "PCIe"]);
+}
+
+#[test]
+fn bench_says_which_transport_it_took_and_why() {
+    let run = |topology, transport| {
+        let arguments =
+            format!("bench put-signal --backend mock --ranks 2 -b 8 -e 8 --transport {transport}");
+        symgpu_on(topology, Path::new("."), &arguments)
+    };
+    assert!(!run("pcie", "auto").out.contains("host memory"));
+    assert!(run("pcie", "host").out.contains("through host memory (rank 0 asked for it)"));
+    let (chosen, refused) = (run("pcie-no-p2p", "auto"), run("pcie-no-p2p", "peer"));
+    assert!(
+        chosen.out.contains("through host memory") && chosen.out.contains("no peer access"),
+        "{}",
+        chosen.out
+    );
+    assert!(refused.status == 1 && refused.err.contains("no peer access"), "{}", refused.err);
 }
 
 #[test]

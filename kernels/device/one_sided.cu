@@ -11,7 +11,7 @@ SYMGPU_KERNEL void put_with_signal(u8* to, const u8* from, u64 bytes, u64* word,
   __syncthreads();
   if (threadIdx.x != 0) return;
   if (op == SignalOp::Add) {
-    fetch_add_release(word, value);
+    fetch_add_release<detail::GUARDED>(word, value);
   } else {
     signal_set(word, value);
   }

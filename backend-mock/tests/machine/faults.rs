@@ -94,9 +94,8 @@ fn a_lost_device_stays_lost_and_spares_the_others() -> Result<()> {
     let kinds = Mock::new().ranks(2).run(|team| {
         let stream = team.device().stream()?;
         let mut values = stream.zeros::<u32>(4)?;
-        if team.rank() == 1 {
-            inject(&team, Fault::lose_device(1).at(Call::Fill).on_rank(1))?;
-        }
+        team.host_barrier()?;
+        inject(&team, Fault::lose_device(1).at(Call::Fill).on_rank(1))?;
         let results = [stream.fill(&mut values, 1), stream.synchronize()];
         Ok(results.map(|result| result.err().map(|error| error.kind())))
     })?;

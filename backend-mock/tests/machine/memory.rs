@@ -1,7 +1,7 @@
 //! Memory errors and leaks.
 
 use symgpu_hal::{ErrorKind, Launch, Platform, Result};
-use symgpu_mock::{Cause, Checks, Finding, MemoryError, MemoryErrorKind, Mock};
+use symgpu_mock::{Cause, Checks, Finding, MemoryError, MemoryErrorKind, Mock, Topology};
 
 use crate::support::*;
 
@@ -173,4 +173,22 @@ fn a_race_names_its_source_lines() {
         stream.synchronize()
     });
     assert_mentions(outcome.unwrap_err(), &["race on", "PTX line 4 (clash.cu:12)"]);
+}
+
+/// A bare address hides the peer's memory from the check at launch.
+#[test]
+fn an_atomic_across_pcie_is_caught() -> Result<()> {
+    let add_to_rank_zero = |team: symgpu_team::Team| {
+        let (stream, word) = (team.device().stream()?, team.zeros::<u64>(1)?);
+        launch(&stream, "count", &[&team.peer_address(word.slice(..)?, 0)?, &1_u32])?;
+        stream.synchronize()?;
+        team.host_barrier()
+    };
+    Mock::new().ranks(2).run(add_to_rank_zero)?;
+    for topology in [Topology::Pcie, Topology::PcieWithoutPeerAccess] {
+        let report = Mock::new().ranks(2).topology(topology).find(1, add_to_rank_zero)?.expect("it is found");
+        let Finding::Memory(error) = &report.findings[0] else { panic!("{report}") };
+        assert_eq!(error.kind, MemoryErrorKind::NonNativeAtomic);
+    }
+    Ok(())
 }

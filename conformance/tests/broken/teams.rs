@@ -3,10 +3,12 @@
 use crate::flaw::*;
 
 flaws! {
-    PeersMapAPrivateCopy caught by "heap.1", "signal.1", "program.2" {
+    /// Each pair's first mapping is right, or the team's test of peer access would move it to host memory.
+    PeersMapAPrivateCopy(HashSet<(Ordinal, Ordinal)>) caught by "heap.1", "signal.1", "program.2" {
         unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {
+            let is_right = segment.device == device || self.state.lock().insert((segment.device, device));
             let private = self.inner().create_segment(device, bytes, Sharing::Process)?;
-            self.inner().map_segment(if segment.device == device { segment } else { private }, bytes, device)
+            self.inner().map_segment(if is_right { segment } else { private }, bytes, device)
         }
 
         unsafe fn unmap_segment(&self, _: RawSegment, _: usize, _: Ordinal, _: Address) -> Result<()> {

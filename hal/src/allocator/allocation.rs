@@ -35,8 +35,16 @@ enum Origin {
     /// Lent for the length of a call.
     Scoped,
     Pool(Arc<Pool>, Block),
-    /// Dropped once the uses are over. Symmetric memory also has the address of its peer offsets.
-    Owner(Box<dyn Any + Send + Sync>, Option<Address>),
+    /// Dropped once the uses are over. Symmetric memory also has peers.
+    Owner(Box<dyn Any + Send + Sync>, Option<Peers>),
+}
+
+/// How kernels reach the other ranks' copies of symmetric memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Peers {
+    /// The address of the table of peer offsets.
+    pub offsets: Address,
+    pub native_atomics: bool,
 }
 
 impl Allocation {
@@ -82,17 +90,18 @@ impl Allocation {
         platform: &Platform,
         address: Address,
         peer_offsets: Address,
+        native_atomics: bool,
         bytes: usize,
         device: Ordinal,
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
-        let origin = Origin::Owner(Box::new(owner), Some(peer_offsets));
+        let origin = Origin::Owner(Box::new(owner), Some(Peers { offsets: peer_offsets, native_atomics }));
         Self::new(platform, address, bytes, Place::Device(device), origin)
     }
 
-    pub(crate) fn peer_offsets(&self) -> Option<Address> {
+    pub(crate) fn peers(&self) -> Option<Peers> {
         match self.origin {
-            Origin::Owner(_, peer_offsets) => peer_offsets,
+            Origin::Owner(_, peers) => peers,
             _ => None,
         }
     }

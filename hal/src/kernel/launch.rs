@@ -24,6 +24,9 @@ impl Stream {
             for argument in arguments {
                 argument.append_to(&mut gathered)?;
             }
+            if kernel.entry.has_system_atomics && gathered.lacks_native_atomics {
+                return Err(would_lose_updates(kernel.name()));
+            }
             gathered.usage().keep(&kernel.module);
             let (raw, usage) = gathered.parts().map_err(|bytes| too_large(kernel.name(), bytes))?;
             self.platform().require_same(&kernel.module.platform)?;
@@ -43,7 +46,7 @@ impl Stream {
 }
 
 fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> {
-    let (limits, Entry { name, raw, info }) = (device.info(), &*kernel.entry);
+    let (limits, Entry { name, raw, info, .. }) = (device.info(), &*kernel.entry);
     let Launch { grid, block, shared_memory, cooperative, .. } = *launch;
     if raw.device != device.ordinal() {
         let home = raw.device;
@@ -85,6 +88,15 @@ fn check_shape(device: &Device, kernel: &Kernel, launch: &Launch) -> Result<()> 
         }
     }
     Ok(())
+}
+
+#[cold]
+fn would_lose_updates(name: &str) -> Error {
+    Error::unsupported(format!(
+        "{name} has a system-scope atomic instruction, and its symmetric memory is in a team without native atomics, \
+         where that can lose updates; use `signal` or the `atomic_` functions of the current device header, or \
+         `Scope::Device` for a word that one GPU updates"
+    ))
 }
 
 #[cold]

@@ -2,4 +2,5 @@
 
 pub(crate) mod launch;
 pub(crate) mod module;
+mod system_atomics;
 pub(crate) mod variables;

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
 use crate::device::Device;
+use crate::kernel::system_atomics::SystemAtomics;
 use crate::kernel::variables::has_variables;
 use crate::lifetime::held::Held;
 use crate::platform::Platform;
@@ -40,6 +41,7 @@ pub struct Module(Held<Arc<Loaded>>);
 pub(crate) struct Loaded {
     pub platform: Platform,
     raw: RawModule,
+    system_atomics: SystemAtomics,
     entries: Mutex<FxHashMap<String, Arc<Entry>>>,
 }
 
@@ -47,6 +49,7 @@ pub(crate) struct Entry {
     pub name: String,
     pub raw: RawKernel,
     pub info: KernelInfo,
+    pub has_system_atomics: bool,
 }
 
 /// A kernel that is ready to [launch](crate::Stream::launch). Clones are cheap.
@@ -98,7 +101,7 @@ impl Device {
         self.platform().call("Device::load_binary", || match image {
             [] => Err(Error::new(ErrorKind::InvalidKernel, "the image is empty")),
             // SAFETY: the caller's promise.
-            _ => unsafe { self.load(image) },
+            _ => unsafe { self.load(image, SystemAtomics::default()) },
         })
     }
 
@@ -109,7 +112,7 @@ impl Device {
             let _span = tracing::debug_span!("compile", source.name).entered();
             let image = self.platform().backend().compile(self.ordinal(), source)?;
             // SAFETY: the backend's own compiler made the image.
-            unsafe { self.load(&image) }
+            unsafe { self.load(&image, SystemAtomics::of_source(source)) }
         })
     }
 
@@ -117,7 +120,7 @@ impl Device {
         let (platform, shareable) = (self.platform(), self.extension::<ShareableModules>());
         let find = || shareable.0.lock().get(ptx).and_then(Weak::upgrade);
         // SAFETY: the caller has seen that this starts as no binary format does, so the driver takes it as text.
-        let load = || unsafe { self.load_now(ptx) };
+        let load = || unsafe { self.load_now(ptx, SystemAtomics::of_ptx(ptx)) };
         let loaded = platform.when_quiet_unless(self.ordinal(), find, || {
             let loaded = load()?;
             if !has_variables(ptx) {
@@ -133,21 +136,22 @@ impl Device {
     /// # Safety
     ///
     /// As for [`load_binary`](Self::load_binary).
-    unsafe fn load(&self, image: &[u8]) -> Result<Module> {
+    unsafe fn load(&self, image: &[u8], system_atomics: SystemAtomics) -> Result<Module> {
         // SAFETY: the caller's promise.
-        let loaded = self.platform().when_quiet(self.ordinal(), || unsafe { self.load_now(image) })?;
+        let loaded =
+            self.platform().when_quiet(self.ordinal(), || unsafe { self.load_now(image, system_atomics) })?;
         Ok(Module(Held::new(self.platform(), loaded)))
     }
 
     /// # Safety
     ///
     /// As for [`load_binary`](Self::load_binary). The device is quiet.
-    unsafe fn load_now(&self, image: &[u8]) -> Result<Arc<Loaded>> {
+    unsafe fn load_now(&self, image: &[u8], system_atomics: SystemAtomics) -> Result<Arc<Loaded>> {
         let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
         let platform = self.platform().clone();
         // SAFETY: the caller's promise.
         let raw = unsafe { platform.backend().load_module(self.ordinal(), image) }?;
-        Ok(Arc::new(Loaded { platform, raw, entries: Mutex::default() }))
+        Ok(Arc::new(Loaded { platform, raw, system_atomics, entries: Mutex::default() }))
     }
 }
 
@@ -159,7 +163,7 @@ impl Module {
     /// The kernel with this name, which `extern "C"` keeps as it is in the source.
     #[track_caller]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let Loaded { platform, raw, entries } = &**self.0;
+        let Loaded { platform, raw, system_atomics, entries } = &**self.0;
         platform.call("Module::kernel", || {
             let mut entries = entries.lock();
             let entry = match entries.get(name) {
@@ -167,7 +171,8 @@ impl Module {
                 None => {
                     // SAFETY: `self` keeps the module.
                     let (raw, info) = unsafe { platform.backend().kernel(*raw, name) }?;
-                    let entry = Arc::new(Entry { name: name.to_owned(), raw, info });
+                    let has_system_atomics = system_atomics.contains(name);
+                    let entry = Arc::new(Entry { name: name.to_owned(), raw, info, has_system_atomics });
                     entries.insert(name.to_owned(), entry.clone());
                     entry
                 }

@@ -29,7 +29,7 @@ impl<'a, T: Pod> View<'a, T> {
     /// The range as a kernel's `symgpu::Symmetric<T>`. It must be part of a `SymmetricBuffer`.
     pub fn symmetric(self) -> Result<Symmetric<'a, T>> {
         let peer_offsets =
-            self.allocation().peer_offsets().ok_or_else(|| not_symmetric().during("symmetric"))?;
+            self.allocation().peers().ok_or_else(|| not_symmetric().during("symmetric"))?.offsets;
         Ok(Symmetric { view: self, handle: SymmetricHandle { local: self.address(), peer_offsets } })
     }
 }
@@ -37,7 +37,7 @@ impl<'a, T: Pod> View<'a, T> {
 impl<T: Pod> Argument for Symmetric<'_, T> {
     #[inline]
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        arguments.value(self.handle).usage().touch(self.view);
+        arguments.symmetric(self.handle, self.view);
         Ok(())
     }
 }

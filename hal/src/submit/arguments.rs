@@ -29,6 +29,8 @@ pub struct Arguments<'a> {
     len: usize,
     fields: SmallVec<[Range<usize>; 16]>,
     usage: Usage<'a>,
+    /// Whether a parameter leads to other ranks' memory, on which atomic instructions can lose updates.
+    pub(crate) lacks_native_atomics: bool,
 }
 
 impl Default for Arguments<'_> {
@@ -39,6 +41,7 @@ impl Default for Arguments<'_> {
             len: 0,
             fields: SmallVec::new(),
             usage: Usage::new(),
+            lacks_native_atomics: false,
         }
     }
 }
@@ -65,6 +68,14 @@ impl<'a> Arguments<'a> {
     pub fn pointer<T: Pod>(&mut self, view: View<'a, T>) -> &mut Self {
         self.usage.touch(view);
         self.value(view.address())
+    }
+
+    /// Adds a parameter through which the kernel finds every rank's copy of `view`, and keeps that memory.
+    #[inline]
+    pub fn symmetric<T: Pod>(&mut self, handle: impl Pod, view: View<'a, T>) -> &mut Self {
+        self.lacks_native_atomics |= view.allocation().peers().is_some_and(|peers| !peers.native_atomics);
+        self.usage.touch(view);
+        self.value(handle)
     }
 
     /// What the launch uses, for memory that a parameter refers to.

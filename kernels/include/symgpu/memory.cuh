@@ -10,6 +10,15 @@ namespace symgpu {
 
 enum class Scope { Block, Device, System };
 
+namespace detail {
+
+// System scope, for an atomic that runs only in a team with native atomics. A launch in any other team is refused if
+// its kernel has a system-scope atomic without the comment that this puts in the PTX.
+constexpr Scope GUARDED = Scope(3);
+#define SYMGPU_GUARDED " // symgpu: guarded"
+
+}  // namespace detail
+
 #if SYMGPU_HIP
 
 #define SYMGPU_HIP_SCOPE                              \
@@ -23,13 +32,15 @@ enum class Scope { Block, Device, System };
 #else
 
 // PTX spells the scope and the width into the instruction, and inline assembly takes only literals.
-#define SYMGPU_ASM(head, tail, ...)                          \
-  if constexpr (S == Scope::Block) {                         \
-    asm volatile(head ".cta" tail : __VA_ARGS__ : "memory"); \
-  } else if constexpr (S == Scope::Device) {                 \
-    asm volatile(head ".gpu" tail : __VA_ARGS__ : "memory"); \
-  } else {                                                   \
-    asm volatile(head ".sys" tail : __VA_ARGS__ : "memory"); \
+#define SYMGPU_ASM(head, tail, ...)                                         \
+  if constexpr (S == Scope::Block) {                                        \
+    asm volatile(head ".cta" tail : __VA_ARGS__ : "memory");                \
+  } else if constexpr (S == Scope::Device) {                                \
+    asm volatile(head ".gpu" tail : __VA_ARGS__ : "memory");                \
+  } else if constexpr (S == Scope::System) {                                \
+    asm volatile(head ".sys" tail : __VA_ARGS__ : "memory");                \
+  } else {                                                                  \
+    asm volatile(head ".sys" tail SYMGPU_GUARDED : __VA_ARGS__ : "memory"); \
   }
 #define SYMGPU_BY_WIDTH(narrow, wide)                                    \
   static_assert(sizeof(T) == 4 || sizeof(T) == 8, "needs 32 or 64 bits"); \
@@ -75,8 +86,8 @@ SYMGPU_FN void store_release(T* at, Same<T> value) {
   SYMGPU_STORE(".release", __ATOMIC_RELEASE);
 }
 
-// The updates return what the word held before. Across PCIe, those on pinned memory are not atomic
-// against the host.
+// The updates return what the word held before. Across PCIe they are atomic only among the threads of one GPU, so a
+// kernel that has one at System scope cannot take symmetric memory of a team without native atomics.
 template <Scope S = Scope::System, class T>
 SYMGPU_FN T fetch_add_relaxed(T* at, Same<T> value) {
   SYMGPU_UPDATE(".relaxed", ".add", ".u", __hip_atomic_fetch_add, __ATOMIC_RELAXED);

@@ -235,7 +235,7 @@ struct Multicast {
       auto next = combine(operation, Element<T>::widen(Bits(seen >> shift)), Element<T>::widen(bits_of(value)));
       Word wanted = (seen & ~(Word(Bits(~Bits())) << shift)) | Word(Element<T>::narrow(next)) << shift;
       Word found = lock ? detail::update_under_lock(lock, rank, word, detail::Update::CompareExchange, wanted, seen)
-                        : compare_exchange_relaxed(word, seen, wanted);
+                        : compare_exchange_relaxed<detail::GUARDED>(word, seen, wanted);
       if (found == seen) return;
       seen = found;
     }

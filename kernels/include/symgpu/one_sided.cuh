@@ -99,7 +99,7 @@ SYMGPU_FN void update(Symmetric<u64> word, SignalOp op, u64 value, u32 peer) {
   } else if (AtomicLock* lock = atomic_lock(word)) {
     update_under_lock(lock, peer, word.peer(peer), Update::Add, value);
   } else {
-    fetch_add_release(word.peer(peer), value);
+    fetch_add_release<GUARDED>(word.peer(peer), value);
   }
 }
 
@@ -117,14 +117,14 @@ using Bits = typename Unsigned<sizeof(T)>::Type;
 
 template <class T>
 SYMGPU_FN T fetch_add(T* at, T value) {
-  return fetch_add_relaxed(at, value);
+  return fetch_add_relaxed<GUARDED>(at, value);
 }
 
 SYMGPU_FN float fetch_add(float* at, float value) {
 #if SYMGPU_HIP
   return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 #else
-  asm volatile("atom.relaxed.sys.global.add.f32 %0, [%1], %0;" : "+f"(value) : "l"(at) : "memory");
+  asm volatile("atom.relaxed.sys.global.add.f32 %0, [%1], %0;" SYMGPU_GUARDED : "+f"(value) : "l"(at) : "memory");
   return value;
 #endif
 }
@@ -133,7 +133,7 @@ SYMGPU_FN double fetch_add(double* at, double value) {
 #if SYMGPU_HIP
   return __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 #else
-  asm volatile("atom.relaxed.sys.global.add.f64 %0, [%1], %0;" : "+d"(value) : "l"(at) : "memory");
+  asm volatile("atom.relaxed.sys.global.add.f64 %0, [%1], %0;" SYMGPU_GUARDED : "+d"(value) : "l"(at) : "memory");
   return value;
 #endif
 }
@@ -149,9 +149,9 @@ SYMGPU_FN T fetch_xor(T* word, T value) {
   return __hip_atomic_fetch_xor(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 #else
   if constexpr (sizeof(Bits<T>) == 4) {
-    asm volatile("atom.relaxed.sys.global.xor.b32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");
+    asm volatile("atom.relaxed.sys.global.xor.b32 %0, [%1], %0;" SYMGPU_GUARDED : "+r"(value) : "l"(word) : "memory");
   } else {
-    asm volatile("atom.relaxed.sys.global.xor.b64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+    asm volatile("atom.relaxed.sys.global.xor.b64 %0, [%1], %0;" SYMGPU_GUARDED : "+l"(value) : "l"(word) : "memory");
   }
   return value;
 #endif
@@ -167,15 +167,15 @@ SYMGPU_FN T atomic(const Team& team, Symmetric<T> at, T value, u32 peer, T expec
   if constexpr (U == Update::Add || U == Update::AddFloat) {
     return fetch_add(at.peer(peer), value);
   } else if constexpr (U == Update::And) {
-    return fetch_and_relaxed(at.peer(peer), value);
+    return fetch_and_relaxed<GUARDED>(at.peer(peer), value);
   } else if constexpr (U == Update::Or) {
-    return fetch_or_relaxed(at.peer(peer), value);
+    return fetch_or_relaxed<GUARDED>(at.peer(peer), value);
   } else if constexpr (U == Update::Xor) {
     return fetch_xor(at.peer(peer), value);
   } else if constexpr (U == Update::Exchange) {
-    return bit_cast<T>(exchange_relaxed(word, operand));
+    return bit_cast<T>(exchange_relaxed<GUARDED>(word, operand));
   } else {
-    return bit_cast<T>(compare_exchange_relaxed(word, compared, operand));
+    return bit_cast<T>(compare_exchange_relaxed<GUARDED>(word, compared, operand));
   }
 }
 

@@ -60,9 +60,19 @@ impl<T: Pod> SymmetricBuffer<T> {
         let (handle, platform) =
             (block.segment.handle(address), block.membership.health.control.platform.clone());
         let (device, bytes) = (block.segment.device, len * size_of::<T>());
+        let native_atomics = block.segment.has_native_atomics();
         // SAFETY: the block keeps its segment mapped, and keeps its range from being handed out again.
-        let allocation =
-            unsafe { Allocation::symmetric(&platform, address, handle.peer_offsets, bytes, device, block) };
+        let allocation = unsafe {
+            Allocation::symmetric(
+                &platform,
+                address,
+                handle.peer_offsets,
+                native_atomics,
+                bytes,
+                device,
+                block,
+            )
+        };
         Self { allocation, len, handle, element: PhantomData }
     }
 
@@ -100,7 +110,7 @@ impl AsView<u64> for Signal<'_> {
 impl Argument for Signal<'_> {
     #[inline]
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        arguments.value(self.1).usage().touch(self.0);
+        arguments.symmetric(self.1, self.0);
         Ok(())
     }
 }

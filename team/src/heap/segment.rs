@@ -166,7 +166,7 @@ pub(crate) struct Segment {
     bytes: usize,
     /// The address of the atomic lock or zero, and then `Symmetric::peer_offsets` of the device header.
     table: Buffer<u64>,
-    _atomic_lock: Option<Arc<Buffer<u64>>>,
+    atomic_lock: Option<Arc<Buffer<u64>>>,
 }
 
 /// How long a new segment waits for memory that is on its way back, if the device has none. The default is not at all.
@@ -234,7 +234,7 @@ impl SegmentFactory {
             rank,
             bytes: whole - padding,
             table,
-            _atomic_lock: self.atomic_lock.clone(),
+            atomic_lock: self.atomic_lock.clone(),
         })
     }
 
@@ -303,6 +303,10 @@ impl Segment {
     #[inline]
     pub fn address_on(&self, rank: usize) -> Address {
         self.starts[rank]
+    }
+
+    pub fn has_native_atomics(&self) -> bool {
+        self.atomic_lock.is_none()
     }
 
     /// What a kernel needs to find the other copies of `local`.

@@ -180,7 +180,7 @@ impl<'a, T: Pod> Multicast<'a, T> {
 
 impl<T: Pod> Argument for Multicast<'_, T> {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        arguments.value(self.handle).usage().touch(self.view);
+        arguments.symmetric(self.handle, self.view);
         Ok(())
     }
 }

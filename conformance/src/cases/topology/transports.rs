@@ -21,6 +21,13 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(7, everything_works_through_host_memory).team_options(through_host),
         on_device!(8, a_process_takes_the_device_of_its_local_rank),
         on_team!(9, teams_reuse_host_memory_while_a_kernel_waits).ranks(2).processes(),
+        on_team!(10, a_bare_remote_atomic_is_right_or_refused),
+        Case::on_team(
+            10,
+            "a_bare_atomic_on_host_memory_is_refused",
+            a_bare_remote_atomic_is_right_or_refused,
+        )
+        .team_options(through_host),
     ]
 }
 
@@ -215,4 +222,22 @@ fn teams_reuse_host_memory_while_a_kernel_waits(cx: &Context, team: Team) -> Ver
         "one team maps {for_one_team} bytes, and twelve in turn came to {most}"
     );
     Ok(())
+}
+
+fn a_bare_remote_atomic_is_right_or_refused(cx: &Context, team: Team) -> Verdict {
+    let kernel = test_kernels!("atomics").kernel(team.device(), "add_directly")?;
+    let (stream, words) = (cx.stream()?, team.zeros::<u64>(2)?);
+    let (whole, part, signal) = (words.symmetric(), words.slice(1..)?.symmetric()?, words.signal(1)?);
+    for word in [&whole as &dyn Argument, &part, &signal] {
+        // SAFETY: the kernel adds to one word of rank 0.
+        let launched = unsafe { stream.launch(&kernel, Launch::new(1, 32), &[word]) };
+        if team.has_native_atomics() {
+            launched?;
+        } else {
+            launched.fails_with(ErrorKind::Unsupported)?.mentions(&["add_directly", "native atomics"])?;
+        }
+    }
+    team.barrier(&stream)?;
+    let adds = if team.has_native_atomics() && team.rank() == 0 { 32 * team.size() as u64 } else { 0 };
+    expect_same(&stream.download(&words)?, &[adds, 2 * adds])
 }
