@@ -80,8 +80,8 @@ pub use symgpu_mpi as mpi;
 #[cfg(feature = "rocm")]
 pub use symgpu_rocm as rocm;
 pub use symgpu_team::{
-    AllocOptions, Bootstrap, DmaOptions, DmaQueue, DmaQueues, Engine, Grid, HeapUsage, Job, MAX_RANKS,
-    Member, Multicast, MulticastBuffer, MulticastMode, MulticastOptions, NodeTransport, Signal,
+    AllocOptions, Bootstrap, DmaMode, DmaOptions, DmaQueue, DmaQueues, Engine, Grid, HeapUsage, Job,
+    MAX_RANKS, Member, Multicast, MulticastBuffer, MulticastMode, MulticastOptions, NodeTransport, Signal,
     SymmetricBuffer, Team, TeamId, TeamOptions, Transport, bootstrap_fn,
 };
 #[doc(no_inline)]

@@ -61,6 +61,8 @@ pub enum MemoryErrorKind {
     Multicast,
     /// An atomic instruction on memory to which the device has no native atomics.
     NonNativeAtomic,
+    /// An SDMA engine met a packet that it cannot decode, or pointers that make no sense.
+    MalformedPacket,
 }
 
 /// An access that no live buffer allows.
@@ -163,6 +165,7 @@ impl fmt::Display for MemoryErrorKind {
             Self::Unreachable => "memory of another device",
             Self::Multicast => "wrong use of multicast",
             Self::NonNativeAtomic => "atomic that can lose updates",
+            Self::MalformedPacket => "malformed SDMA ring",
         })
     }
 }

@@ -59,6 +59,13 @@ fn identity(serial: &str, bus: &str) -> Uuid {
     Uuid((u128::from(number(serial)) << 64 | u128::from(number(bus))).to_be_bytes())
 }
 
+/// The PCI domain in an [`identity`], and its bus, device and function as the kernel driver packs them.
+pub(crate) fn pci_address(device: Uuid) -> (u32, u32) {
+    let digits = u128::from_be_bytes(device.0) as u64;
+    let field = |shift: u32, mask: u64| (digits >> shift & mask) as u32;
+    (field(20, u32::MAX.into()), field(12, 0xFF) << 8 | field(4, 0x1F) << 3 | field(0, 7))
+}
+
 /// The hardware queues that streams of one priority share. The runtime reads this once, when it starts.
 pub(crate) fn hardware_queues() -> u32 {
     let requested = std::env::var("GPU_MAX_HW_QUEUES").ok().and_then(|count| count.trim().parse().ok());
@@ -75,5 +82,10 @@ mod tests {
         assert_eq!(identity(serial, "0000:c5:00.1").to_string(), "01234567-89ab-cdef-0000-0000000c5001");
         assert_ne!(identity(serial, "0000:c5:00.0"), identity(serial, "0000:c5:00.1"));
         assert_ne!(identity("XX", "0000:03:00.0"), identity("XX", "0000:04:00.0"));
+    }
+
+    #[test]
+    fn the_pci_address_can_be_read_back() {
+        assert_eq!(pci_address(identity("ffff", "0002:c5:1f.3")), (2, 0xC5FB));
     }
 }

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `SYMGPU_HIP_LIBRARY` | the path of the runtime, in place of `libamdhip64.so` |
 //! | `SYMGPU_HIPRTC_LIBRARY`, `SYMGPU_COMGR_LIBRARY` | the compiler's libraries, where not beside the runtime |
+//! | `SYMGPU_HSA_LIBRARY` | likewise ROCr, which only hardware DMA rings need |
 
 mod api;
 mod compiler;
@@ -27,6 +28,7 @@ mod network;
 mod own_kernels;
 mod peer_access;
 mod runtime;
+mod sdma;
 mod status;
 mod streams;
 mod words;
@@ -36,7 +38,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use symgpu_driver::{load_once, unavailable, written};
-use symgpu_hal::raw::{Backend, DeviceInfo, DmaQueues, Link, Multicast, Ordinal, Source};
+use symgpu_hal::raw::{Backend, DeviceInfo, Link, Multicast, Ordinal, Source};
 use symgpu_hal::{Error, Result};
 
 use crate::api::Api;
@@ -145,9 +147,6 @@ unsafe impl Backend for Rocm {
         self.visible_link(device, peer)
     }
 }
-
-// SAFETY: the defaults are ordinary copies and stream writes.
-unsafe impl DmaQueues for Rocm {}
 
 // SAFETY: HIP has no multicast call, so every method refuses and the safe layer emulates it.
 unsafe impl Multicast for Rocm {}

@@ -34,7 +34,7 @@ mod dma;
 pub use bootstrap::custom::{Bootstrap, bootstrap_fn};
 pub use bootstrap::environment::Job;
 pub use dma::queue::DmaQueue;
-pub use dma::table::{DmaOptions, DmaQueues};
+pub use dma::table::{DmaMode, DmaOptions, DmaQueues};
 pub use heap::allocator::HeapUsage;
 pub use heap::buffer::{Signal, SymmetricBuffer};
 pub use heap::collective::AllocOptions;

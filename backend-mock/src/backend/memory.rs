@@ -14,7 +14,7 @@ use crate::memory::{Backing, Kind, Pages, Target};
 const MAX_PINNED: usize = 64 << 30;
 
 impl Locked<'_> {
-    fn map_pinned(&mut self, device: Ordinal, pages: Pages) -> Result<RawPinned> {
+    pub(super) fn map_pinned(&mut self, device: Ordinal, pages: Pages) -> Result<RawPinned> {
         let (host, len) = (pages.base(), pages.len());
         // The host's addresses differ from run to run, which would spoil a replay.
         let address =

@@ -1,5 +1,6 @@
 //! The raw traits over the machine.
 
+mod dma;
 mod graphs;
 mod heaps;
 mod host;

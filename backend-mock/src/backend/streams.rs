@@ -1,10 +1,10 @@
-//! Streams, DMA engines and events.
+//! Streams and events.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use symgpu_hal::raw::{
-    Address, Direction, DmaQueues, Events, Ordinal, Pattern, Priority, RawEvent, RawStream, Streams, WordOp,
+    Address, Direction, Events, Ordinal, Pattern, Priority, RawEvent, RawStream, Streams, WordOp,
 };
 use symgpu_hal::{Error, ErrorKind, Result};
 
@@ -153,17 +153,6 @@ unsafe impl Streams for MockBackend {
         let state = self.machine.observe();
         let found = state.streams.get(native).filter(|stream| stream.executor.device == device);
         found.map(|_| RawStream { device, id: native }).ok_or_else(|| unknown("stream"))
-    }
-}
-
-// SAFETY: the default `submit_dma` queues ordinary work.
-unsafe impl DmaQueues for MockBackend {
-    fn max_descriptor_bytes(&self, _: Ordinal) -> usize {
-        self.machine.settings.max_descriptor_bytes
-    }
-
-    fn create_dma_engine(&self, device: Ordinal) -> Result<RawStream> {
-        self.machine.call(Call::CreateStream)?.create_stream(device, AgentKind::Queue, "DMA engine")
     }
 }
 

@@ -3,6 +3,7 @@
 mod caller;
 mod device;
 mod free;
+mod rings;
 mod scheduler;
 mod stall;
 mod streams;
@@ -21,6 +22,7 @@ use symgpu_hal::{Error, ErrorKind, Result};
 
 pub(crate) use self::caller::{Caller, ThreadKind};
 pub(crate) use self::device::{Device, Footprint};
+pub(crate) use self::rings::Ring;
 use self::stall::Stall;
 use self::streams::Streams;
 pub(crate) use self::tasks::Panic;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use symgpu_hal::raw::Ordinal;
 use symgpu_hal::{Error, ErrorKind};
 
-use super::World;
+use super::{Ring, World};
 use crate::findings::{Culprit, DeadlockCause, Finding, Waiter};
 use crate::race::{Agent, AgentKind, Clock, demangle};
 use crate::trace::Operation;
@@ -46,6 +46,7 @@ pub(crate) struct Streams {
     all: FxHashMap<u64, Stream>,
     /// Those that have work, in an order that depends only on the schedule.
     pub active: Vec<u64>,
+    pub rings: Vec<Ring>,
 }
 
 impl Stream {
@@ -67,6 +68,10 @@ impl Stream {
     pub fn rename(&mut self, world: &mut World, name: &str) {
         self.executor.name = name.into();
         self.redescribe(world);
+    }
+
+    pub fn clear(&mut self) {
+        self.queue.clear();
     }
 
     pub fn backlog(&self) -> usize {
@@ -267,6 +272,7 @@ impl Streams {
 
     /// Unblocks the streams that can go on.
     pub fn poll(&mut self, world: &mut World) {
+        self.poll_rings(world);
         for &id in &self.active {
             let lacks_queue = self.lacks_queue(world, id);
             let Some(stream) = self.all.get_mut(&id) else { continue };

@@ -4,6 +4,7 @@ mod closure;
 mod grid;
 mod hook;
 mod kernel;
+mod sdma;
 mod sync;
 mod transfer;
 
@@ -17,6 +18,7 @@ pub(crate) use self::closure::{Closure, DeviceMemory, panic_text};
 pub(crate) use self::grid::{FREE_SLICE, Push};
 pub(crate) use self::hook::AccessTargets;
 pub(crate) use self::kernel::{KernelLaunch, Program};
+pub(crate) use self::sdma::RunRing;
 pub(crate) use self::sync::{AllocationPoint, Marker, Record, WaitEvent, WaitWord, WriteWord};
 pub(crate) use self::transfer::{Fill, Transfer};
 use crate::findings::{Culprit, DeadlockCause, Finding, MemoryError};
@@ -123,6 +125,7 @@ pub(crate) enum Command {
     AllocationPoint,
     KernelLaunch,
     Closure,
+    RunRing,
 }
 
 impl Context<'_> {

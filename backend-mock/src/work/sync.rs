@@ -116,7 +116,11 @@ impl Work for WaitEvent {
     }
 }
 
-fn locate_word(context: &Context<'_>, operation: &str, address: Address) -> Outcome<(Place, *mut u8)> {
+pub(super) fn locate_word(
+    context: &Context<'_>,
+    operation: &str,
+    address: Address,
+) -> Outcome<(Place, *mut u8)> {
     if !address.is_multiple_of(8) {
         let message = format!("a 64-bit word at {}", context.world.memory.describe(address, 8));
         return Err(context.refuse(*Violation::new(MemoryErrorKind::Misaligned, message), operation, None));

@@ -37,28 +37,36 @@ pub(crate) struct Transfer {
     pub bytes: usize,
 }
 
+impl Transfer {
+    fn stays_on_device(&self, context: &Context<'_>) -> Outcome<bool> {
+        let on_device = |address| -> Outcome<bool> {
+            let backing =
+                &context.world.memory.backings[&context.locate("copy", address, self.bytes)?.0.backing];
+            Ok(backing.kind != Kind::Pinned && backing.device == context.executor.device)
+        };
+        Ok(on_device(self.from)? && on_device(self.to)?)
+    }
+
+    pub(super) fn run(&self, context: &mut Context<'_>) -> Outcome {
+        let (from, source) = context.locate("copy", self.from, self.bytes)?;
+        let (to, target) = context.locate("copy", self.to, self.bytes)?;
+        target.copy_from(to.offset, source, from.offset, self.bytes);
+        context.observe("copy", Mode::READ, from, self.bytes);
+        context.observe("copy", Mode::WRITE, to, self.bytes);
+        finish(context, self.bytes)
+    }
+}
+
 impl Work for Transfer {
     fn summary(&self) -> Option<(OperationKind, &str, usize)> {
         Some((OperationKind::Copy, "copy", self.bytes))
     }
 
     fn step(&mut self, context: &mut Context<'_>) -> Outcome {
-        let (from, source) = context.locate("copy", self.from, self.bytes)?;
-        let (to, target) = context.locate("copy", self.to, self.bytes)?;
-        let on_device = |id: &u64| {
-            let backing = &context.world.memory.backings[id];
-            backing.kind != Kind::Pinned && backing.device == context.executor.device
-        };
-        if !has_free_slot(context.world, context.executor)
-            && on_device(&from.backing)
-            && on_device(&to.backing)
-        {
+        if !has_free_slot(context.world, context.executor) && self.stays_on_device(context)? {
             return Ok(Step::Blocked);
         }
-        target.copy_from(to.offset, source, from.offset, self.bytes);
-        context.observe("copy", Mode::READ, from, self.bytes);
-        context.observe("copy", Mode::WRITE, to, self.bytes);
-        finish(context, self.bytes)
+        self.run(context)
     }
 
     fn poll(&mut self, world: &mut World, executor: &Executor) -> bool {

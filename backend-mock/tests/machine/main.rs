@@ -6,6 +6,7 @@ mod free;
 mod memory;
 mod multicast;
 mod schedules;
+mod sdma;
 mod stand_ins;
 mod support;
 mod trace;

@@ -163,7 +163,7 @@ crate::exports! {
         out.set(create(text, name, count, headers, names))
     }
     fn hiprtcCompileProgram(program: &mut Program, count: i32, options: Strings) {
-        program.compile(texts(options, count), &[&format!("--offload-arch={ARCHITECTURE}")])
+        program.compile(texts(options, count), &[&format!("--offload-arch={ARCHITECTURE}"), "--offload-arch=gfx942"])
     }
     fn hiprtcDestroyProgram(program: &mut Option<Box<Program>>) {
         *program = None;
@@ -174,8 +174,8 @@ crate::exports! {
     fn hiprtcGetCodeSize(program: &Program, out: Out<usize>) { out.set(program.image(BINARY_MAGIC).len()) }
     fn hiprtcGetCode(program: &Program, buffer: *mut u8) { copy_out(buffer, &program.image(BINARY_MAGIC)) }
 
-    fn amd_comgr_get_isa_count(out: Out<usize>) { out.set(1) }
+    fn amd_comgr_get_isa_count(out: Out<usize>) { out.set(2) }
     fn amd_comgr_get_isa_name(index: usize, out: Out<*const c_char>) {
-        out.set(c"amdgcn-amd-amdhsa--gfx1100".as_ptr())
+        out.set([c"amdgcn-amd-amdhsa--gfx1100", c"amdgcn-amd-amdhsa--gfx942"][index].as_ptr())
     }
 }

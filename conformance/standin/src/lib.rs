@@ -12,6 +12,7 @@
 //! | `SYMGPU_STANDIN_ISOLATED` | with 1, NVML and imports do not reach the others either, as in a cgroup | 0 |
 //! | `SYMGPU_STANDIN_VERSION` | the driver's version, as that vendor counts | CUDA 13.0, HIP 6.3 |
 //! | `SYMGPU_STANDIN_ARCHITECTURE` | the name that HIP's devices report | `gfx1100` |
+//! | `SYMGPU_STANDIN_SDMA_QUEUES` | how many queues the SDMA engine of each link has | no limit |
 //! | `SYMGPU_STANDIN_NVRTC` | a real NVRTC, for source that has no committed PTX | `libnvrtc.so.12` |
 
 #![allow(non_snake_case, clippy::too_many_arguments)]
@@ -22,6 +23,7 @@ mod control;
 mod cuda;
 mod driver;
 mod hip;
+mod hsa;
 mod network;
 mod nvml;
 

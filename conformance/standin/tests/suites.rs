@@ -49,6 +49,9 @@ fn main() -> ExitCode {
         suite("hip6", HIP_6_3, &[]),
         suite("hip6-processes", HIP_6_3, &shared).processes(true),
         suite("hip7", HIP_7_2, &["event", "graph", "kernel", "interop"]),
+        // The backend creates SDMA queues only for architectures whose packets it knows.
+        suite("hip7-sdma", HIP_7_2, &["hardware_rings", "dma.11"])
+            .env("SYMGPU_STANDIN_ARCHITECTURE", "gfx942"),
         suite("hip7-processes", HIP_7_2, &["heap"]).processes(true),
     ])
 }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Address, Direction, Ordinal, Priority, RawStream, Streams, WordOp};
+use super::{Address, Direction, Ordinal, Priority, RawStream, Streams, Uuid, WordOp, lacks};
 use crate::Result;
 
 /// One entry of a DMA queue.
@@ -29,10 +29,30 @@ pub enum Descriptor {
     },
 }
 
+/// The ring of an engine that takes the SDMA packets of AMD's gfx90a and gfx942. Kernels can reach all its addresses.
+///
+/// The three words count bytes from zero and never wrap. A writer fills the ring, then stores its end to the write
+/// pointer and then to the doorbell. The engine runs the packets in order, and advances the read pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawDmaRing {
+    /// The device that has the engine.
+    pub device: Ordinal,
+    /// The backend's name for it.
+    pub id: u64,
+    /// The start of the ring.
+    pub packets: Address,
+    /// How far the engine has read.
+    pub read_pointer: Address,
+    /// How far packets have been written.
+    pub write_pointer: Address,
+    /// A store here wakes the engine.
+    pub doorbell: Address,
+}
+
 /// The engines that DMA queues feed. An engine is a [stream](Streams), so events order it against others.
 ///
-/// The defaults use ordinary streams and copies, which is all that today's drivers offer. Kernels reach
-/// them through a ring that a host thread drains. A backend that owns a hardware ring overrides both calls.
+/// The defaults use ordinary streams and copies, which kernels reach through a host thread. A backend may also
+/// hand out [hardware rings](Self::create_dma_ring), which kernels write themselves.
 ///
 /// **Ordering.** An engine runs its descriptors in order.
 ///
@@ -48,6 +68,22 @@ pub unsafe trait DmaQueues: Streams {
     /// Reserves an engine. It is destroyed as a stream is.
     fn create_dma_engine(&self, device: Ordinal) -> Result<RawStream> {
         self.create_stream(device, Priority::High)
+    }
+
+    /// Creates a ring of `bytes` bytes, a power of two, on an engine that suits the link to `peer`.
+    ///
+    /// `peer` may be `device` itself, or hidden from this process. After any error, a table uses its host thread.
+    fn create_dma_ring(&self, _device: Ordinal, _peer: Uuid, _bytes: usize) -> Result<RawDmaRing> {
+        lacks("DMA rings that kernels can write")
+    }
+
+    /// Stops the ring's engine and frees the ring. It does not wait for kernels.
+    ///
+    /// # Safety
+    ///
+    /// The ring is live, and no work on the device uses its addresses.
+    unsafe fn destroy_dma_ring(&self, _ring: RawDmaRing) -> Result<()> {
+        Ok(())
     }
 
     /// Queues descriptors on an engine. There may be none.

@@ -172,6 +172,8 @@ layer! {
     @unsafe DmaQueues {
         fn max_descriptor_bytes(device: Ordinal) -> usize;
         fn create_dma_engine(device: Ordinal) -> Result<RawStream>;
+        fn create_dma_ring(device: Ordinal, peer: Uuid, bytes: usize) -> Result<RawDmaRing>;
+        unsafe fn destroy_dma_ring(ring: RawDmaRing) -> Result<()>;
         unsafe fn submit_dma(engine: RawStream, descriptors: &[Descriptor]) -> Result<()>;
     }
     Matmul {

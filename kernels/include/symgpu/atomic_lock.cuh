@@ -5,6 +5,7 @@
 // device memory lets one of its warps at a time take part.
 #pragma once
 
+#include "symgpu/lanes.cuh"
 #include "symgpu/team.cuh"
 
 namespace symgpu {
@@ -81,27 +82,6 @@ SYMGPU_FN Word updated(Update update, Word old, Word operand, Word expected) {
   }
 }
 
-// The lanes that execute this call together.
-SYMGPU_FN LaneMask active_lanes() {
-#if SYMGPU_HIP
-  return warp_ballot(true);
-#else
-  LaneMask lanes;
-  asm volatile("activemask.b32 %0;" : "=r"(lanes));
-  return lanes;
-#endif
-}
-
-SYMGPU_FN u32 first_lane(LaneMask lanes) {
-#if SYMGPU_HIP
-  return __builtin_ctzll(lanes);
-#else
-  u32 lane;
-  asm("{ .reg .b32 reversed; brev.b32 reversed, %1; clz.b32 %0, reversed; }" : "=r"(lane) : "r"(lanes));
-  return lane;
-#endif
-}
-
 // Updates a word of `owner`'s memory as a release, and returns what it held. If the team has failed, it changes
 // nothing and returns `expected`, which ends a compare-and-swap loop.
 //
@@ -114,7 +94,7 @@ __device__ __attribute__((noinline)) Word update_under_lock(AtomicLock* lock, u3
   Word old = expected;
   for (LaneMask waiting = lanes; waiting != 0;) {
     const u32 leader = first_lane(waiting);
-    const LaneMask group = warp_ballot(shuffle(key, leader, lanes) == key, lanes);
+    const LaneMask group = lanes_like(leader, key, lanes);
     const bool leads = lane_index() == leader;
     const bool is_held = warp_ballot(leads && lock->acquire(owner), lanes) != 0;
     sync_warp(lanes);

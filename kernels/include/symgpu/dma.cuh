@@ -1,7 +1,8 @@
 // DMA queues from inside a kernel. A thread puts a request into a ring in pinned memory, and a host thread
-// hands it to a copy engine. Any single thread may make these calls.
+// hands it to a copy engine. With hardware rings it writes the engine's packets itself. Any single thread may call.
 #pragma once
 
+#include "symgpu/sdma.cuh"
 #include "symgpu/signal.cuh"
 
 namespace symgpu {
@@ -16,12 +17,14 @@ constexpr u64 DMA_SMALL_BYTES = 128;
 struct DmaQueues {
   Team team;
   // Pinned: the count of requests that the host has taken, and from word SLOT_WORDS on the ring.
+  // With hardware rings: an `SdmaRing` for each queue.
   u64* ring;
   // Device memory, indexed by the constants below.
   u64* state;
   u32 channels;
   // 1 spreads warps over the channels, and 0 keeps them on the first.
   u32 stride;
+  // How many the host thread feeds. Zero means hardware rings.
   u32 engines;
   u32 ring_slots;
 
@@ -80,9 +83,15 @@ struct DmaQueues {
     return channel < channels;
   }
 
-  SYMGPU_FN const u64* finished(u32 queue) const { return state + FINISHED + queue % engines; }
+  SYMGPU_FN detail::SdmaRing* hardware_ring(u32 queue) const { return reinterpret_cast<detail::SdmaRing*>(ring) + queue; }
 
-  SYMGPU_FN u64 requested(u32 queue) const { return load_relaxed<Scope::Device>(state + REQUESTED + queue); }
+  SYMGPU_FN const u64* finished(u32 queue) const {
+    return engines ? state + FINISHED + queue % engines : hardware_ring(queue)->progress;
+  }
+
+  SYMGPU_FN u64 requested(u32 queue) const {
+    return load_relaxed<Scope::Device>(engines ? state + REQUESTED + queue : &hardware_ring(queue)->committed);
+  }
 
   SYMGPU_FN bool in_flight(u32 queue) const {
     u64 last = requested(queue);
@@ -104,7 +113,10 @@ struct DmaQueues {
     }
     u32 queue = peer * channels + channel;
     if (count * sizeof(T) > DMA_SMALL_BYTES || in_flight(queue)) {
-      return request(queue, u64(to.local), u64(from), count * sizeof(T), u64(signal.local), value);
+      if (engines) return request(queue, u64(to.local), u64(from), count * sizeof(T), u64(signal.local), value);
+      u64 word = signal.local ? u64(signal.peer(peer)) : 0;
+      return detail::submit_sdma(team, hardware_ring(queue),
+                                 {u64(to.peer(peer)), u64(from), count * sizeof(T), word, value});
     }
     T* remote = to.peer(peer);
     for (u32 index = 0; index < count; index++) remote[index] = from[index];
@@ -139,7 +151,7 @@ struct DmaQueues {
 #pragma unroll
     for (u32 at = 0; at < 6; at += 2) store_two(slot + at, lap | words[at], lap | words[at + 1]);
 
-    for (u64 seen = requested(queue); seen <= number;) {
+    for (u64 seen = load_relaxed<Scope::Device>(state + REQUESTED + queue); seen <= number;) {
       u64 found = compare_exchange_relaxed<Scope::Device>(state + REQUESTED + queue, seen, number + 1);
       if (found == seen) break;
       seen = found;

@@ -3,5 +3,6 @@
 pub(crate) mod engines;
 pub(crate) mod proxy;
 pub(crate) mod queue;
+pub(crate) mod rings;
 pub(crate) mod server;
 pub(crate) mod table;

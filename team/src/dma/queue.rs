@@ -89,6 +89,7 @@ impl DmaQueue<'_> {
     pub fn is_dirty(&self) -> bool {
         let table = &self.table.0;
         table.engines.is_dirty(self.index)
+            || table.rings.as_ref().is_some_and(|rings| rings.is_dirty(self.index))
             || table.proxy.as_ref().is_some_and(|proxy| {
                 proxy.submit_pending();
                 proxy.engines.is_dirty(self.index)

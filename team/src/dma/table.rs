@@ -12,6 +12,7 @@ use symgpu_hal::{Argument, Device, Error, Event, Result, Stream, StreamOptions};
 use crate::dma::engines::Engines;
 use crate::dma::proxy::Proxy;
 use crate::dma::queue::DmaQueue;
+use crate::dma::rings::Rings;
 use crate::shared_gpu::reservation::Reservation;
 use crate::team::extend::TeamHandle;
 use crate::team::handle::Team;
@@ -27,11 +28,12 @@ pub struct DmaOptions {
     spread: bool,
     ring_len: usize,
     host_only: bool,
+    hardware_rings: bool,
 }
 
 impl Default for DmaOptions {
     fn default() -> Self {
-        Self { channels: 1, spread: false, ring_len: 1024, host_only: false }
+        Self { channels: 1, spread: false, ring_len: 1024, host_only: false, hardware_rings: false }
     }
 }
 
@@ -70,11 +72,35 @@ impl DmaOptions {
         self.host_only = host_only;
         self
     }
+
+    /// Lets kernels write packets straight into the engines' rings, as AMD's SDMA queues allow. If that fails on any
+    /// rank, all use the proxy, and [`DmaQueues::mode`] says why.
+    #[must_use]
+    pub fn hardware_rings(mut self, hardware_rings: bool) -> Self {
+        self.hardware_rings = hardware_rings;
+        self
+    }
+}
+
+/// How kernels' requests reach the engines.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DmaMode {
+    /// Kernels write the engines' rings themselves.
+    HardwareRings,
+    /// A host thread hands them on.
+    #[non_exhaustive]
+    Proxy {
+        /// Why there are no hardware rings.
+        reason: String,
+    },
+    /// The table serves no kernels.
+    HostOnly,
 }
 
 /// A queue to each rank, this one included, on each channel. Clones are the same table.
 ///
-/// As a kernel's argument it is a `symgpu::DmaQueues`, whose requests a host thread hands to the engines. The
+/// As a kernel's argument it is a `symgpu::DmaQueues`, whose requests reach the engines as its [`DmaMode`] says. The
 /// host's calls and kernels' requests are ordered against each other only by a flush. A kernel's put reads its source
 /// later, and nothing keeps that: whoever launches the kernel keeps it until a flush.
 ///
@@ -98,6 +124,8 @@ pub(crate) struct Table {
     pub team: Team,
     pub engines: Engines,
     pub proxy: Option<Held<Proxy>>,
+    pub rings: Option<Held<Rings>>,
+    mode: DmaMode,
     channels: usize,
     stride: usize,
     _hardware_queues: Reservation,
@@ -149,23 +177,37 @@ impl DmaQueues {
     #[track_caller]
     pub fn with_options(team: &Team, options: DmaOptions) -> Result<Self> {
         team.collective("DmaQueues::new", |call| {
-            call.agree(team.require_one_machine().and_then(|()| Self::build(team, &options)))
+            let wants_rings = options.hardware_rings && !options.host_only;
+            let create = || Rings::new(team, options.channels, options.ring_len);
+            let rings =
+                call.agree(team.require_one_machine().and_then(|()| wants_rings.then(create).transpose()));
+            let mode = match &rings {
+                _ if options.host_only => DmaMode::HostOnly,
+                Ok(Some(_)) => DmaMode::HardwareRings,
+                Err(error) if wants_rings => DmaMode::Proxy { reason: error.cause().into() },
+                _ => DmaMode::Proxy { reason: "DmaOptions::hardware_rings is off".into() },
+            };
+            let build = || Self::build(team, &options, mode, rings.ok().flatten());
+            call.agree(team.require_one_machine().and_then(|()| build()))
         })
     }
 
-    fn build(team: &Team, options: &DmaOptions) -> Result<Self> {
+    fn build(team: &Team, options: &DmaOptions, mode: DmaMode, rings: Option<Rings>) -> Result<Self> {
         let _span = tracing::debug_span!("create DMA queues", options.channels).entered();
         let (channels, queues) = (options.channels, team.size() * options.channels);
         // The host's engines can wait for events, so kernels' requests get engines that never do.
-        let users = if options.host_only { 1 } else { 2 };
+        let has_proxy = matches!(mode, DmaMode::Proxy { .. });
+        let users = if has_proxy { 2 } else { 1 };
         // Half of this rank's share of the GPU's hardware queues stays free for its other streams.
         let share = team.device().info().hardware_queues as usize / team.ranks_on_card() / 2;
         let wanted = (share / 2).clamp(1, MAX_ENGINES.min(queues));
         let reservation = Reservation::queues(team.device(), users..=users * wanted as u32)?;
         let count = (reservation.count() / users) as usize;
-        let proxy = (!options.host_only).then(|| Proxy::start(team, count, channels, options.ring_len));
+        let proxy = has_proxy.then(|| Proxy::start(team, count, channels, options.ring_len));
         Ok(Self(Arc::new(Table {
             proxy: proxy.transpose()?.map(|proxy| Held::new(team.platform(), proxy)),
+            rings: rings.map(|rings| Held::new(team.platform(), rings)),
+            mode,
             engines: Engines::new(team, count, queues, "for the host")?,
             team: team.clone(),
             channels,
@@ -177,6 +219,11 @@ impl DmaQueues {
     /// The team that it was made from.
     pub fn team(&self) -> &Team {
         &self.0.team
+    }
+
+    /// How this rank's kernels reach the engines, and why not directly.
+    pub fn mode(&self) -> &DmaMode {
+        &self.0.mode
     }
 
     /// How many ranks it reaches, this one included.
@@ -242,11 +289,14 @@ impl DmaQueues {
     }
 
     pub(crate) fn flush_queues(&self, queues: std::ops::Range<usize>) -> Result<()> {
-        let Table { team, engines, proxy, .. } = &*self.0;
+        let Table { team, engines, proxy, rings, .. } = &*self.0;
         engines.streams().iter().try_for_each(Stream::refuse_capture)?;
         proxy.iter().for_each(|proxy| proxy.submit_pending());
         for engines in proxy.iter().map(|proxy| &*proxy.engines).chain([engines]) {
             queues.clone().try_for_each(|queue| engines.flush(queue))?;
+        }
+        if let Some(rings) = rings {
+            queues.into_iter().try_for_each(|queue| rings.flush(queue, team.timeout()))?;
         }
         team.check()
     }
@@ -258,20 +308,22 @@ impl DmaQueues {
 
 impl Argument for DmaQueues {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
-        let Table { team, proxy, channels, stride, .. } = &*self.0;
-        let proxy = proxy.as_ref().ok_or_else(|| {
-            Error::invalid("these DMA queues serve only the host; make them without DmaOptions::host_only")
-        })?;
-        let handle = Handle {
-            team: team.handle(),
-            ring: proxy.ring,
-            state: proxy.state,
-            channels: *channels as u32,
-            stride: *stride as u32,
-            engines: proxy.engines.streams().len() as u32,
-            ring_slots: proxy.slots as u32,
-        };
-        team.add_to(arguments.value(handle).usage().keep(proxy).ring(proxy.doorbell.as_ref()));
+        let Table { team, proxy, rings, channels, stride, .. } = &*self.0;
+        let (channels, stride) = (*channels as u32, *stride as u32);
+        let mut handle = Handle { team: team.handle(), channels, stride, ..Handle::zeroed() };
+        if let Some(proxy) = proxy {
+            (handle.ring, handle.ring_slots) = (proxy.ring, proxy.slots as u32);
+            (handle.state, handle.engines) = (proxy.state, proxy.engines.streams().len() as u32);
+            arguments.usage().keep(proxy).ring(proxy.doorbell.as_ref());
+        } else if let Some(rings) = rings {
+            handle.ring = rings.address();
+            arguments.usage().keep(rings);
+        } else {
+            return Err(Error::invalid(
+                "these DMA queues serve only the host; make them without DmaOptions::host_only",
+            ));
+        }
+        team.add_to(arguments.value(handle).usage());
         Ok(())
     }
 }

@@ -61,3 +61,18 @@ SYMGPU_KERNEL void watch_dirt(DmaQueues dma, Symmetric<u32> to, const u32* from,
 SYMGPU_KERNEL void put_unflushed(DmaQueues dma, Symmetric<u8> to, const u8* from, u64 bytes, u32 peer) {
   dma.put(to, from, bytes, peer, 0);
 }
+
+SYMGPU_KERNEL void signal_unflushed(DmaQueues dma, Symmetric<u8> to, const u8* from, u64 bytes, Symmetric<u64> signal,
+                                    u32 peer) {
+  dma.put_signal(to, from, bytes, signal, 1, peer, 0);
+}
+
+// Every thread puts `count` pieces, and neighbouring lanes use different channels.
+SYMGPU_KERNEL void put_on_lanes_channel(DmaQueues dma, Symmetric<u8> to, const u8* from, u64 bytes, u32 count,
+                                        u32 peer) {
+  u64 index = block_index() * thread_count() + thread_index();
+  for (u64 at = index * count * bytes; at < (index + 1) * count * bytes; at += bytes) {
+    if (!dma.put(to + at, from + at, bytes, peer, index % dma.channels)) return;
+  }
+  dma.flush_all();
+}

@@ -10,27 +10,63 @@ use crate::author::*;
 const SIGNALLED: u64 = 0x8765_4321_0000_0001;
 
 pub(super) fn cases() -> Vec<Case> {
-    let bad = |name: &str, bytes, peer, channel, words: &'static [&'static str]| {
-        Case::on_team(9, name, move |cx, team| {
-            a_bad_put_fails_the_team(cx, &team, (bytes, peer, channel), words)
-        })
-    };
-    vec![
-        on_team!(4, a_kernels_signal_follows_its_data),
-        on_device!(4, a_put_of_many_descriptors_signals_once_across_the_rings_end),
-        on_team!(5, a_kernel_sees_which_queues_are_dirty),
-        on_team!(5, the_hosts_flush_covers_a_kernels_put),
-        on_team!(5, flushes_race_puts),
-        Case::on_team(5, "flushes_race_puts_on_128_queues", flushes_race_puts).ranks(16).threads(),
-        on_team!(6, small_and_large_puts_keep_their_order),
-        on_team!(6, a_kernels_puts_can_be_replayed),
-        on_team!(7, a_full_ring_pushes_back_and_warps_are_spread),
+    let through_proxy = [
         on_team!(8, a_table_for_the_host_is_no_argument),
-        bad("a_kernels_wrong_peer_fails_the_team", 256, 64, 0, &["64"]),
-        bad("a_kernels_wrong_channel_fails_the_team", 256, 0, 1, &["channel"]),
-        bad("a_kernels_wrong_count_fails_the_team", 257, 0, 0, &["257 bytes"]),
-        bad("a_kernels_absurd_count_fails_the_team", u64::MAX, 0, 0, &[]),
+        Case::on_team(9, "a_kernels_wrong_count_fails_the_team", |cx, team| {
+            a_bad_put_fails_the_team(cx, &team, Mode::Proxy, (257, 0, 0), &["257 bytes"])
+        }),
+    ];
+    [cases_in(Mode::Proxy), cases_in(Mode::Rings), through_proxy.into()].concat()
+}
+
+fn cases_in(mode: Mode) -> Vec<Case> {
+    let named =
+        |name: &str| if mode == Mode::Rings { format!("{name}_on_hardware_rings") } else { name.into() };
+    let case = |rule, name: &str, body: fn(&Context, Team, Mode) -> Verdict| {
+        Case::on_team(rule, named(name), move |cx, team| body(cx, team, mode))
+    };
+    let bad = |name, put, words: &'static [&'static str]| {
+        Case::on_team(9, named(name), move |cx, team| a_bad_put_fails_the_team(cx, &team, mode, put, words))
+    };
+    let many = if mode == Mode::Rings { 9 } else { 16 };
+    macro_rules! case {
+        ($rule:literal, $body:ident) => {
+            case($rule, stringify!($body), $body)
+        };
+    }
+    vec![
+        case!(4, a_kernels_signal_follows_its_data),
+        Case::on_device(4, named("a_put_of_many_descriptors_signals_once_across_the_rings_end"), move |cx| {
+            a_put_of_many_descriptors(cx, mode)
+        }),
+        case!(5, a_kernel_sees_which_queues_are_dirty),
+        case!(5, the_hosts_flush_covers_a_kernels_put),
+        case!(5, flushes_race_puts),
+        // Each hardware ring is an agent of the race checker, so 16 ranks with rings take the mock a minute.
+        case(5, &format!("flushes_race_puts_on_{}_queues", 8 * many), flushes_race_puts)
+            .ranks(many)
+            .threads(),
+        case!(6, small_and_large_puts_keep_their_order),
+        case!(6, a_kernels_puts_can_be_replayed),
+        case!(7, a_full_ring_pushes_back_and_warps_are_spread),
+        case!(7, the_lanes_of_a_warp_put_on_different_queues),
+        bad("a_kernels_wrong_peer_fails_the_team", (256, 64, 0), &["64"]),
+        bad("a_kernels_wrong_channel_fails_the_team", (256, 0, 1), &["channel"]),
+        bad("a_kernels_absurd_count_fails_the_team", (u64::MAX, 0, 0), &[]),
+        case!(10, a_kernels_put_outlives_the_table),
     ]
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Proxy,
+    Rings,
+}
+
+impl Mode {
+    fn options(self) -> DmaOptions {
+        DmaOptions::new().hardware_rings(self == Self::Rings)
+    }
 }
 
 /// What every case here starts from. Rank r's outbox holds `random_for(r)`.
@@ -49,6 +85,11 @@ impl Rig {
             (test_kernels!("dma").kernel(team.device(), kernel)?, cx.stream_on(team.device())?);
         let outbox = stream.upload(&cx.random_for(team.rank() as u64, bytes))?;
         let queues = table(team, options)?;
+        if let DmaMode::Proxy { reason, .. } = queues.mode()
+            && !reason.contains("hardware_rings is off")
+        {
+            return skip(reason);
+        }
         stream.synchronize()?;
         Ok(Self { kernel, queues, stream, inbox: team.zeros(bytes)?, outbox, signals: team.zeros(1)? })
     }
@@ -74,10 +115,10 @@ impl Rig {
     }
 }
 
-fn a_kernels_signal_follows_its_data(cx: &Context, team: Team) -> Verdict {
+fn a_kernels_signal_follows_its_data(cx: &Context, team: Team, mode: Mode) -> Verdict {
     // Plain stores, the smallest request, and one that takes a while.
     for bytes in [0, 128, 129, cx.scale(3000, 8 << 20)] {
-        let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().channels(2), 2 * bytes)?;
+        let rig = Rig::new(cx, &team, "put_pieces", mode.options().channels(2), 2 * bytes)?;
         rig.put_pieces(bytes as u64, 2, neighbours(&team).0, 1)?;
         rig.expect_signalled(cx, &team)?;
         drop(rig);
@@ -99,27 +140,27 @@ unsafe impl Layer for ShortDescriptors {
     }
 }
 
-fn a_put_of_many_descriptors_signals_once_across_the_rings_end(cx: &Context) -> Verdict {
+fn a_put_of_many_descriptors(cx: &Context, mode: Mode) -> Verdict {
     let platform = Platform::new(Arc::new(Layered(ShortDescriptors(cx.platform().clone()))));
     let rank = |team: &Team| {
-        let rig = Rig::new(cx, team, "put_pieces", DmaOptions::new().ring_len(64), 301 * 65)?;
+        let rig = Rig::new(cx, team, "put_pieces", mode.options().ring_len(64), 301 * 65)?;
         rig.put_pieces(301, 65, neighbours(team).0, 0)?;
         rig.expect_signalled(cx, team)
     };
     cx.team_options().threads(&platform, 2, |team| Ok(rank(&team)))?.into_iter().collect()
 }
 
-fn a_kernel_sees_which_queues_are_dirty(cx: &Context, team: Team) -> Verdict {
+fn a_kernel_sees_which_queues_are_dirty(cx: &Context, team: Team, mode: Mode) -> Verdict {
     let len: u32 = cx.scale(100, 4 << 20);
-    let rig = Rig::new(cx, &team, "watch_dirt", DmaOptions::new().channels(2), 4 * len as usize)?;
+    let rig = Rig::new(cx, &team, "watch_dirt", mode.options().channels(2), 4 * len as usize)?;
     let seen = rig.stream.upload(&[9u32; 3])?;
     rig.launch(Launch::new(1, 1), &[&len, &seen])?;
     expect_same(&rig.stream.download(&seen)?, &[0; 3])
 }
 
-fn the_hosts_flush_covers_a_kernels_put(cx: &Context, team: Team) -> Verdict {
+fn the_hosts_flush_covers_a_kernels_put(cx: &Context, team: Team, mode: Mode) -> Verdict {
     let (bytes, (next, previous)) = (cx.scale(1000, 16 << 20), neighbours(&team));
-    let rig = Rig::new(cx, &team, "put_unflushed", DmaOptions::new(), bytes)?;
+    let rig = Rig::new(cx, &team, "put_unflushed", mode.options(), bytes)?;
     rig.launch(Launch::new(1, 1), &[&(bytes as u64), &(next as u32)])?;
     rig.stream.synchronize()?;
     rig.queues.flush()?;
@@ -128,10 +169,11 @@ fn the_hosts_flush_covers_a_kernels_put(cx: &Context, team: Team) -> Verdict {
     rig.expect_outbox_of(cx, previous)
 }
 
-fn flushes_race_puts(cx: &Context, team: Team) -> Verdict {
+fn flushes_race_puts(cx: &Context, team: Team, mode: Mode) -> Verdict {
     const LEN: usize = 40;
     let (each, warp) = (8 * 4 * LEN, team.device().info().warp_size);
-    let rig = Rig::new(cx, &team, "put_everywhere", DmaOptions::new().channels(8), team.size() * each)?;
+    let rig =
+        Rig::new(cx, &team, "put_everywhere", mode.options().channels(8).ring_len(64), team.size() * each)?;
     let wrong = rig.stream.upload(&[9u32; 8])?;
     rig.launch(Launch::new(1, 8 * warp), &[&(LEN as u32), &wrong])?;
     expect_same(&rig.stream.download(&wrong)?, &[0; 8])?;
@@ -140,9 +182,9 @@ fn flushes_race_puts(cx: &Context, team: Team) -> Verdict {
     expect_same(&rig.stream.download(&rig.inbox)?, &Vec::from_iter((0..team.size()).flat_map(first_part)))
 }
 
-fn small_and_large_puts_keep_their_order(cx: &Context, team: Team) -> Verdict {
+fn small_and_large_puts_keep_their_order(cx: &Context, team: Team, mode: Mode) -> Verdict {
     let (large, (next, previous)) = (cx.scale(1000, 8 << 20), neighbours(&team));
-    let rig = Rig::new(cx, &team, "put_layers", DmaOptions::new(), large + 64)?;
+    let rig = Rig::new(cx, &team, "put_layers", mode.options(), large + 64)?;
     rig.launch(Launch::new(1, 1), &[&(large as u64), &(next as u32)])?;
     meet(&team, &rig.stream)?;
     let sent = cx.random_for::<u8>(previous as u64, large + 64);
@@ -152,9 +194,9 @@ fn small_and_large_puts_keep_their_order(cx: &Context, team: Team) -> Verdict {
     expect_same(&rig.stream.download(&rig.inbox.slice(..large)?)?, &expected)
 }
 
-fn a_kernels_puts_can_be_replayed(cx: &Context, team: Team) -> Verdict {
+fn a_kernels_puts_can_be_replayed(cx: &Context, team: Team, mode: Mode) -> Verdict {
     let (next, previous) = neighbours(&team);
-    let mut rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().ring_len(64), 30 * 200)?;
+    let mut rig = Rig::new(cx, &team, "put_pieces", mode.options().ring_len(64), 30 * 200)?;
     let graph = rig.stream.capture(|_| rig.put_pieces(200, 30, next, 0))?;
     for round in 1..=3 {
         rig.stream.write(&mut rig.outbox, &cx.random_for((100 * round + team.rank()) as u64, 30 * 200))?;
@@ -166,10 +208,10 @@ fn a_kernels_puts_can_be_replayed(cx: &Context, team: Team) -> Verdict {
     Ok(())
 }
 
-fn a_full_ring_pushes_back_and_warps_are_spread(cx: &Context, team: Team) -> Verdict {
+fn a_full_ring_pushes_back_and_warps_are_spread(cx: &Context, team: Team, mode: Mode) -> Verdict {
     let (warp, (next, previous)) = (team.device().info().warp_size, neighbours(&team));
     for spread in [true, false] {
-        let options = DmaOptions::new().channels(3).spread(spread).ring_len(64);
+        let options = mode.options().channels(3).spread(spread).ring_len(64);
         let rig = Rig::new(cx, &team, "put_from_all_threads", options, 4 * warp as usize * 130)?;
         let channels = rig.stream.zeros::<u32>(4 * warp as usize)?;
         rig.launch(Launch::new(2, 2 * warp), &[&130u64, &(next as u32), &channels])?;
@@ -183,13 +225,40 @@ fn a_full_ring_pushes_back_and_warps_are_spread(cx: &Context, team: Team) -> Ver
     Ok(())
 }
 
+fn the_lanes_of_a_warp_put_on_different_queues(cx: &Context, team: Team, mode: Mode) -> Verdict {
+    let (threads, (next, previous)) = (4 * team.device().info().warp_size, neighbours(&team));
+    let options = mode.options().channels(3).ring_len(64);
+    let rig = Rig::new(cx, &team, "put_on_lanes_channel", options, threads as usize * 3 * 130)?;
+    rig.launch(Launch::new(2, threads / 2), &[&130u64, &3u32, &(next as u32)])?;
+    meet(&team, &rig.stream)?;
+    rig.expect_outbox_of(cx, previous)
+}
+
+fn a_kernels_put_outlives_the_table(cx: &Context, team: Team, mode: Mode) -> Verdict {
+    let (bytes, (next, previous)) = (cx.scale(1000, 16 << 20), neighbours(&team));
+    let rig = Rig::new(cx, &team, "signal_unflushed", mode.options(), bytes)?;
+    rig.launch(Launch::new(1, 1), &[&(bytes as u64), &rig.signals.signal(0)?, &(next as u32)])?;
+    let Rig { queues, stream, inbox, outbox: _outbox, signals, .. } = rig;
+    stream.synchronize()?;
+    drop(queues);
+    team.wait_signal(&stream, signals.signal(0)?, Compare::Equal, 1)?;
+    expect_same(&stream.download(&inbox)?, &cx.random_for(previous as u64, bytes))?;
+    Ok(team.host_barrier()?)
+}
+
 fn a_table_for_the_host_is_no_argument(cx: &Context, team: Team) -> Verdict {
     let rig = Rig::new(cx, &team, "put_pieces", DmaOptions::new().host_only(true), 8)?;
     rig.put_pieces(8, 1, 0, 0).fails_with(ErrorKind::InvalidArgument)?.mentions(&["host_only"])
 }
 
-fn a_bad_put_fails_the_team(cx: &Context, team: &Team, put: (u64, usize, u32), words: &[&str]) -> Verdict {
-    let (rig, (bytes, peer, channel)) = (Rig::new(cx, team, "put_pieces", DmaOptions::new(), 256)?, put);
+fn a_bad_put_fails_the_team(
+    cx: &Context,
+    team: &Team,
+    mode: Mode,
+    put: (u64, usize, u32),
+    words: &[&str],
+) -> Verdict {
+    let (rig, (bytes, peer, channel)) = (Rig::new(cx, team, "put_pieces", mode.options(), 256)?, put);
     // The failure may reach a rank while it still waits in the barrier.
     let met = team.host_barrier();
     if team.rank() == 1 {

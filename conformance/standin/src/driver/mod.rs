@@ -90,6 +90,7 @@ pub(crate) fn live_objects() -> BTreeMap<&'static str, usize> {
         ("allocation handles", OBJECTS.physical.len()),
         ("allocations and mappings", ranges),
         ("reservations", reservations),
+        ("SDMA queues", crate::hsa::live_queues()),
     ];
     counts.into_iter().filter(|&(_, count)| count > 0).collect()
 }

@@ -7,5 +7,6 @@ mod copies;
 mod network;
 mod proxy;
 mod rig;
+mod sdma;
 mod set_up;
 mod transports;

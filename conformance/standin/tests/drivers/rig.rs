@@ -40,7 +40,7 @@ impl Driver {
     /// What a process needs for [`load`](Self::load) to find the stand-in.
     pub fn environment(self) -> Vec<(String, OsString)> {
         let (Self::Cuda(version) | Self::Hip(version)) = self;
-        let libraries = ["CUDA", "NVML", "NVRTC", "HIP", "HIPRTC", "COMGR", "CUBLASLT", "HIPBLASLT"];
+        let libraries = ["CUDA", "NVML", "NVRTC", "HIP", "HSA", "HIPRTC", "COMGR", "CUBLASLT", "HIPBLASLT"];
         let libraries = libraries.map(|name| (format!("SYMGPU_{name}_LIBRARY"), library_path().into()));
         let settings = [
             ("SYMGPU_STANDIN_VERSION", version.to_string()),
