@@ -35,8 +35,28 @@ SYMGPU_FN void load_reduce_all(Multicast<T> from, T* to, u64 count, Operation op
       [&](u64 index) { to[index] = from.load_reduce(index, operation); });
 }
 
+// Taking a lock costs several trips across PCIe, so a block takes each rank's once, for all its elements.
+template <class T>
+SYMGPU_FN void reduce_under_locks(detail::AtomicLock* lock, Multicast<T> to, const T* from, u64 count,
+                                  Operation operation) {
+#pragma unroll 1
+  for (u32 step = 0; step < to.ranks; step++) {
+    // Blocks start at different ranks, so that all the locks are in use at once.
+    const u32 owner = (blockIdx.x + lock->team.rank + step) % u32(to.ranks);
+    if (!sync_block_all(threadIdx.x != 0 || lock->acquire(owner))) return;
+    T* copy = to.copies.peer(owner);
+    auto combine = [&](u64 index) { to.combine_unlocked(copy + index, from[index], operation); };
+    for_each_element<T, false>(false, count, combine, combine);
+    __syncthreads();
+    if (threadIdx.x == 0) lock->release(owner);
+  }
+}
+
 template <class T>
 SYMGPU_FN void reduce_all(Multicast<T> to, const T* from, u64 count, Operation operation) {
+  if (detail::AtomicLock* lock = detail::atomic_lock(to.copies)) {
+    return reduce_under_locks(lock, to, from, count, operation);
+  }
   // Emulated, a pack is no faster than its lanes.
   for_each_element<T, PACKED<T> && SYMGPU_MULTIMEM>(
       to.group && operation == Operation::Sum && aligned(to.local(), from), count,

@@ -26,12 +26,15 @@ struct AtomicLock {
   SYMGPU_FN u64* tickets(u32 owner) const { return team.state.peer(owner) + GRID_WORDS + BARRIER_SLOTS * team.size; }
 
   // False means that the team has failed.
-  SYMGPU_FN bool acquire(u32 owner) {
+  __device__ __attribute__((noinline)) bool acquire(u32 owner) {
     // Lower than every ticket, so the other ranks wait until this one has chosen.
     constexpr u64 CHOOSING = 1;
     u32 turn = fetch_add_relaxed<Scope::Device>(&warps[owner].next, 1);
-    for (Deadline deadline; load_acquire<Scope::Device>(&warps[owner].serving) != turn;) {
-      if (deadline.expired(team, team.rank)) return false;
+    // Thousands of warps may be ahead, so each holder gets a deadline of its own.
+    for (u32 holder; (holder = load_acquire<Scope::Device>(&warps[owner].serving)) != turn;) {
+      for (Deadline deadline; load_relaxed<Scope::Device>(&warps[owner].serving) == holder;) {
+        if (deadline.expired(team, team.rank, 2)) return false;
+      }
     }
     u64* all = tickets(owner);
     store_relaxed(all + team.rank, CHOOSING);
@@ -82,16 +85,13 @@ SYMGPU_FN Word updated(Update update, Word old, Word operand, Word expected) {
   }
 }
 
-// Updates a word of `owner`'s memory as a release, and returns what it held. If the team has failed, it changes
-// nothing and returns `expected`, which ends a compare-and-swap loop.
+// Runs `body` under the lock of `owner`'s memory, unless the team has failed.
 //
 // Lanes never wait for each other's lock, as a wavefront runs in lockstep. One lane takes it for all with that owner.
-template <class Word>
-__device__ __attribute__((noinline)) Word update_under_lock(AtomicLock* lock, u32 owner, Word* word, Update update,
-                                                            Word operand, Word expected = 0) {
+template <class Body>
+SYMGPU_FN void under_lock(AtomicLock* lock, u32 owner, Body body) {
   const LaneMask lanes = active_lanes();
   const u64 key = reinterpret_cast<u64>(&lock->warps[owner]);
-  Word old = expected;
   for (LaneMask waiting = lanes; waiting != 0;) {
     const u32 leader = first_lane(waiting);
     const LaneMask group = lanes_like(leader, key, lanes);
@@ -99,15 +99,24 @@ __device__ __attribute__((noinline)) Word update_under_lock(AtomicLock* lock, u3
     const bool is_held = warp_ballot(leads && lock->acquire(owner), lanes) != 0;
     sync_warp(lanes);
     for (LaneMask turns = is_held ? group : 0; turns != 0; turns &= turns - 1) {
-      if (lane_index() == first_lane(turns)) {
-        old = load_relaxed(word);
-        store_release(word, updated(update, old, operand, expected));
-      }
+      if (lane_index() == first_lane(turns)) body();
       sync_warp(lanes);
     }
     if (leads && is_held) lock->release(owner);
     waiting &= ~group;
   }
+}
+
+// Updates a word of `owner`'s memory as a release, and returns what it held. If the team has failed, it changes
+// nothing and returns `expected`, which ends a compare-and-swap loop.
+template <class Word>
+__device__ __attribute__((noinline)) Word update_under_lock(AtomicLock* lock, u32 owner, Word* word, Update update,
+                                                            Word operand, Word expected = 0) {
+  Word old = expected;
+  under_lock(lock, owner, [&] {
+    old = load_relaxed(word);
+    store_release(word, updated(update, old, operand, expected));
+  });
   return old;
 }
 

@@ -173,6 +173,13 @@ struct Multicast {
     for (u32 lane = 0; lane < Pack<T>::LANES; lane++) reduce(index + lane, value.lane[lane], operation);
   }
 
+  // A load and a store, for the library's own code while it holds the team's atomic lock.
+  static SYMGPU_FN void combine_unlocked(T* at, T value, Operation operation) {
+    using Bits = decltype(bits_of(value));
+    volatile Bits* bits = reinterpret_cast<Bits*>(at);
+    *bits = Bits(Element<T>::narrow(combine(operation, Element<T>::widen(*bits), Element<T>::widen(bits_of(value)))));
+  }
+
  private:
   template <class V>
   SYMGPU_FN void store_all(u64 index, const V& value) const {
@@ -225,7 +232,9 @@ struct Multicast {
 
   SYMGPU_FN void combine_into(u32 rank, u64 index, T value, Operation operation) const {
     T* at = copies.peer(rank) + index;
-    detail::AtomicLock* lock = detail::atomic_lock(copies);
+    if (detail::AtomicLock* lock = detail::atomic_lock(copies)) {
+      return detail::under_lock(lock, rank, [&] { combine_unlocked(at, value, operation); });
+    }
     using Bits = decltype(bits_of(value));
     using Word = decltype(Bits() + 0u);
     Word* word = reinterpret_cast<Word*>(u64(at) & ~u64(sizeof(Word) - 1));
@@ -234,8 +243,7 @@ struct Multicast {
     for (Word seen = load_relaxed(word);;) {
       auto next = combine(operation, Element<T>::widen(Bits(seen >> shift)), Element<T>::widen(bits_of(value)));
       Word wanted = (seen & ~(Word(Bits(~Bits())) << shift)) | Word(Element<T>::narrow(next)) << shift;
-      Word found = lock ? detail::update_under_lock(lock, rank, word, detail::Update::CompareExchange, wanted, seen)
-                        : compare_exchange_relaxed<detail::GUARDED>(word, seen, wanted);
+      Word found = compare_exchange_relaxed<detail::GUARDED>(word, seen, wanted);
       if (found == seen) return;
       seen = found;
     }
