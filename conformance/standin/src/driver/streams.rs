@@ -111,8 +111,8 @@ impl Call {
             )?;
         }
         let [(to, _), (from, _)] = ends;
-        // SAFETY: both ranges are live.
         self.enqueue(stream, |stream| {
+            // SAFETY: both ranges are live.
             Ok(unsafe { MOCK.copy(stream, to, from, bytes, Direction::DeviceToDevice) }?)
         })
     }
