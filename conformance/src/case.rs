@@ -10,7 +10,7 @@ use symgpu_team::{Team, TeamOptions};
 use crate::author::{Context, Verdict};
 
 /// How long the streams and teams of a case wait, on the backend's clock.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(40);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(40);
 
 /// One test of one rule.
 #[derive(Clone)]
@@ -58,7 +58,7 @@ impl Case {
         let needs = Needs {
             ranks: 2..=usize::MAX,
             team_options: |options| options,
-            deadline: 3 * PATIENCE,
+            deadline: 3 * TIMEOUT,
             processes: None,
             timeouts: false,
             checks: true,

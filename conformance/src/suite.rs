@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::author::Stop;
-use crate::case::{Body, PATIENCE};
+use crate::case::{Body, TIMEOUT};
 use crate::run::{self, Request, WorkerPool};
 use crate::{Case, CaseResult, Outcome, Report, Target};
 
@@ -238,7 +238,7 @@ impl Suite {
             devices: self.devices.clone(),
             soak: if case.needs.soaks { self.soak } else { Duration::ZERO },
             // Waits time out well before the case is killed, as their errors say what was awaited.
-            timeout: self.deadline.map_or(PATIENCE, |deadline| PATIENCE.min(deadline / 3)),
+            timeout: self.deadline.map_or(TIMEOUT, |deadline| TIMEOUT.min(deadline / 3)),
             process_rank: None,
         };
         let (kind, own) = if processes { (1, &self.rank_environment[..]) } else { (0, &[][..]) };

@@ -24,7 +24,7 @@ pub(crate) use self::kernels::{TestKernels, test_kernels};
 pub(crate) use self::task::Task;
 pub(crate) use self::verdict::{Stop, Verdict, skip};
 pub(crate) use self::words::{Marker, queue_word_ops};
-pub(crate) use crate::case::{Case, PATIENCE};
+pub(crate) use crate::case::{Case, TIMEOUT};
 
 /// `on_device!(3, body)` is a case for rule 3, named after the function `body(&Context)`.
 macro_rules! on_device {

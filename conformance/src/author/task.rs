@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use symgpu_hal::Platform;
 use symgpu_hal::raw::Role;
 
-use super::{PATIENCE, Verdict};
+use super::{TIMEOUT, Verdict};
 use crate::run::catch;
 
 /// A thread that the backend started, so that a simulator schedules it.
@@ -32,9 +32,8 @@ impl<T: Send + 'static> Task<T> {
     }
 
     pub fn join(self) -> Verdict<T> {
-        let verdict = self
-            .platform
-            .wait_for(&"a thread of the case", 2 * PATIENCE, || Ok(self.result.lock().take()))?;
+        let verdict =
+            self.platform.wait_for(&"a thread of the case", 2 * TIMEOUT, || Ok(self.result.lock().take()))?;
         self.acquire();
         verdict
     }

@@ -4,7 +4,7 @@ use symgpu_hal::extend::{HostWords, Usage};
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{Result, Stream};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 /// Queues operations on `words`. The case must end every wait among them.
 #[track_caller]
@@ -37,6 +37,6 @@ impl Marker {
     pub fn wait(&self) -> Result<()> {
         self.stream
             .platform()
-            .wait_for(&"a stream to write a word", PATIENCE, || Ok(self.is_passed().then_some(())))
+            .wait_for(&"a stream to write a word", TIMEOUT, || Ok(self.is_passed().then_some(())))
     }
 }

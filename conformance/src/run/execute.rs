@@ -10,7 +10,7 @@ use symgpu_team::Team;
 
 use super::{Reply, Request};
 use crate::author::{Context, Stop, Verdict};
-use crate::case::{Body, PATIENCE, TeamBody};
+use crate::case::{Body, TIMEOUT, TeamBody};
 use crate::{Case, Setup, Target};
 
 thread_local! {
@@ -82,7 +82,7 @@ impl Run {
             Body::Team(body) => self.on_team(platform, &**body)?,
         }
         if self.case.needs.checks {
-            platform.settle(PATIENCE)?;
+            platform.settle(TIMEOUT)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use symgpu_team::{Team, TeamId, TeamOptions};
 
 use super::{ProcessRank, Request, catch, execute};
 use crate::author::{Context, Stop, skip};
-use crate::case::{Body, PATIENCE};
+use crate::case::{Body, TIMEOUT};
 use crate::{Case, CaseResult, Outcome};
 
 impl Case {
@@ -33,14 +33,14 @@ impl Case {
             {
                 return skip("it ends a rank, uses over 2 GiB or needs threads");
             }
-            let team = join((self.needs.team_options)(TeamOptions::new().timeout(PATIENCE)))?;
+            let team = join((self.needs.team_options)(TeamOptions::new().timeout(TIMEOUT)))?;
             let request = Request {
                 case: self.name().to_owned(),
                 seed: 0,
                 ranks: team.size(),
                 devices: Vec::new(),
                 soak: Duration::ZERO,
-                timeout: PATIENCE,
+                timeout: TIMEOUT,
                 process_rank: Some(ProcessRank { rank: team.rank(), team: TeamId::new()? }),
             };
             body(&Context::new(platform, &request, Some(team.rank())).on(team.device()), team)

@@ -59,7 +59,7 @@ fn a_graph_s_memory_is_reused_only_after_it(cx: &Context) -> Verdict {
     assert!([&while_it_lives, &while_it_is_queued].iter().all(|buffer| buffer.view().address() != address));
     hold.release();
     stream.synchronize()?;
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     assert_eq!(cx.device().alloc::<u8>(SIZE)?.view().address(), address);
     Ok(())
 }

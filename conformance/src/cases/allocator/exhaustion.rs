@@ -24,7 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 fn running_out_trims_and_tries_again(cx: &Context) -> Verdict {
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let (device, tenth) = (cx.device(), cx.device().free_memory()? as usize / 10);
     drop(device.alloc::<u8>(5 * tenth)?);
     assert!(device.memory_usage().cached >= 5 * tenth);
@@ -34,7 +34,7 @@ fn running_out_trims_and_tries_again(cx: &Context) -> Verdict {
 }
 
 fn running_out_waits_for_dropped_memory(cx: &Context) -> Verdict {
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let (stream, tenth) = (cx.stream()?, cx.device().free_memory()? as usize / 10);
     let (hold, platform) = (Hold::new(&stream)?, cx.platform().clone());
     stream.fill(&mut stream.alloc::<u8>(5 * tenth)?.slice_mut(..1)?, 1)?;
@@ -162,7 +162,7 @@ fn server_stays_flat(cx: &Context, team: Team, rounds: usize) -> Verdict {
     };
     let measure = || -> Result<[u64; 3]> {
         let is_released = || Ok((Arc::strong_count(&owner) == 1).then_some(()));
-        cx.platform().wait_for(&"the owners of borrowed memory to be dropped", PATIENCE, is_released)?;
+        cx.platform().wait_for(&"the owners of borrowed memory to be dropped", TIMEOUT, is_released)?;
         for _ in 0..2 {
             cx.platform().sleep(Duration::from_millis(100));
             device.trim();

@@ -72,7 +72,7 @@ fn fills_its_output(
     let event = symgpu_hal::raw::RawEvent { device: team.device().ordinal(), id: done.native() };
     // SAFETY: `done` keeps the event.
     let has_ended = || unsafe { cx.platform().backend().query_event(event) }.map(|ended| ended.then_some(()));
-    cx.platform().wait_for(&"the failed calls to end", PATIENCE, has_ended)?;
+    cx.platform().wait_for(&"the failed calls to end", TIMEOUT, has_ended)?;
     let expected =
         Vec::from_iter((0..3 * pitch).map(|at| if at >= pitch && at % pitch < bytes { 0xff } else { 0 }));
     expect_same(&cx.stream()?.download(&alias)?, &expected)

@@ -154,7 +154,7 @@ fn a_late_rank_fails_the_team_for_good(cx: &Context, team: Team) -> Verdict {
         |s| s.comm.all_reduce_in_place(&s.stream, &mut s.buffers[0].slice_mut(..8)?, Reduce::Sum);
     if scene.is_odd {
         let failure = || Ok(team.check().err());
-        cx.platform().wait_for(&"rank 0 to give up", PATIENCE, failure)?;
+        cx.platform().wait_for(&"rank 0 to give up", TIMEOUT, failure)?;
     } else {
         team.set_timeout(Duration::from_millis(50));
     }

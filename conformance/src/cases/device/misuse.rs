@@ -66,7 +66,7 @@ fn drops_in_every_order_spare_queued_work(cx: &Context) -> Verdict {
             }
         };
         survives(cx, &step, drop_in_order).map_err(|stop| stop.within(format!("order {order}")))?;
-        Ok(cx.platform().settle(PATIENCE)?)
+        Ok(cx.platform().settle(TIMEOUT)?)
     })
 }
 

@@ -113,7 +113,7 @@ fn two_backends_cannot_be_mixed(cx: &Context) -> Verdict {
     }
     expect_same(&[ours.download(&own)?, theirs.download(&foreign)?].concat(), &[[1; 8], [2; 8]].concat())?;
     drop((foreign, theirs));
-    Ok(another.settle(PATIENCE)?)
+    Ok(another.settle(TIMEOUT)?)
 }
 
 fn copies_cross_devices(cx: &Context) -> Verdict {
@@ -153,7 +153,7 @@ fn a_fault_is_reported_and_sticks(cx: &Context) -> Verdict {
     stream.synchronize().fails_with(ErrorKind::DeviceLost)?;
     other.download(&buffer).fails_with(ErrorKind::DeviceLost)?;
     drop((stream, other, kernel, buffer));
-    Ok(cx.platform().settle(PATIENCE)?)
+    Ok(cx.platform().settle(TIMEOUT)?)
 }
 
 fn no_work_runs_after_a_fault(cx: &Context) -> Verdict {

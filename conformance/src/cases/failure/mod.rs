@@ -38,7 +38,7 @@ const SHORT: Duration = Duration::from_millis(60);
 
 /// Keeps a rank in the team, doing nothing, until the team fails.
 fn await_failure(team: &Team) -> Verdict<Error> {
-    Ok(team.platform().wait_for(&"the team to fail", PATIENCE, || Ok(team.check().err()))?)
+    Ok(team.platform().wait_for(&"the team to fail", TIMEOUT, || Ok(team.check().err()))?)
 }
 
 type Waiting = Box<dyn Fn(&Team, &Stream, &mut SymmetricBuffer<u64>) -> Result<()>>;
@@ -77,7 +77,7 @@ fn end_each_wait(cx: &Context, team: &Team, kind: ErrorKind) -> Verdict {
         let part = team.split(0, 0)?;
         let mut signals = part.zeros::<u64>(1)?;
         if team.rank() == 0 {
-            part.set_timeout(if kind == ErrorKind::Timeout { SHORT } else { PATIENCE });
+            part.set_timeout(if kind == ErrorKind::Timeout { SHORT } else { TIMEOUT });
             wait(&part, &stream, &mut signals).and_then(|()| stream.synchronize()).fails_with(kind)?;
         } else {
             if kind == ErrorKind::Aborted {
@@ -137,7 +137,7 @@ fn a_replay_follows_the_current_timeout(cx: &Context, team: Team) -> Verdict {
         part.set_timeout(timeout);
         stream.capture(|stream| part.barrier(stream))
     };
-    let (hasty, patient) = (capture_with(SHORT)?, capture_with(100 * PATIENCE)?);
+    let (hasty, patient) = (capture_with(SHORT)?, capture_with(100 * TIMEOUT)?);
     if team.rank() == 1 {
         cx.platform().sleep(8 * SHORT);
     }
@@ -162,7 +162,7 @@ pub(super) fn a_wait_can_have_its_own_timeout(cx: &Context, team: Team) -> Verdi
         part.with_timeout(Duration::MAX, || communicator.receive(&stream, &mut values, last))?;
         expect_same(&stream.download(&values)?, &[last as u32; 4])?;
         assert_eq!(part.timeout(), SHORT);
-        part.set_timeout(100 * PATIENCE);
+        part.set_timeout(100 * TIMEOUT);
     } else if team.rank() == last {
         cx.platform().sleep(8 * SHORT);
         communicator.send(&stream, &values, 0)?;
@@ -319,7 +319,7 @@ fn survivors_go_on_without_a_silent_rank(cx: &Context, team: Team) -> Verdict {
     part.set_timeout(Duration::from_secs(2));
     if team.rank() != 0 {
         let rest = part.survivors()?;
-        rest.set_timeout(PATIENCE);
+        rest.set_timeout(TIMEOUT);
         assert_eq!(rest.all_gather(team.rank())?, [1, 2]);
         exercise(cx, &rest)?;
     }

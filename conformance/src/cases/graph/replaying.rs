@@ -41,7 +41,7 @@ fn a_rank_makes_graphs_and_streams_while_its_peer_waits(cx: &Context, team: Team
         stream.synchronize()?;
         made.clear();
         team.host_barrier()?;
-        team.platform().settle(PATIENCE)?;
+        team.platform().settle(TIMEOUT)?;
         team.host_barrier()?;
     }
     expect_same(&stream.download(&value)?, &Step::model(&[0], (0..EACH).flat_map(|addend| [addend; STEPS])))
@@ -91,7 +91,7 @@ fn gated_graph(stream: &Stream, words: &HostWords) -> Result<Graph> {
 
 fn await_word(cx: &Context, words: &HostWords, index: usize, value: u64) -> Result<()> {
     cx.platform()
-        .wait_for(&"a graph to write a word", PATIENCE, || Ok((words.load(index) == value).then_some(())))
+        .wait_for(&"a graph to write a word", TIMEOUT, || Ok((words.load(index) == value).then_some(())))
 }
 
 fn word_operations_replay(cx: &Context) -> Verdict {

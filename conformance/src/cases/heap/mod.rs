@@ -287,7 +287,7 @@ fn trim_gives_memory_back(cx: &Context, team: Team) -> Verdict {
     team.host_barrier()?;
     drop(large);
     assert_eq!(team.trim()?, bytes);
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     team.host_barrier()?;
     assert!(held()? + bytes as u64 / 2 <= held_before, "the memory has not been given back");
     let after = team.heap_usage();

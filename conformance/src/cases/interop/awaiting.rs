@@ -64,7 +64,7 @@ fn each_future_wakes_its_latest_waker(cx: &Context) -> Verdict {
         hold.release();
         for (future, flag) in futures {
             cx.platform()
-                .wait_for(&"a waker", PATIENCE, || Ok(flag.0.load(Ordering::Acquire).then_some(())))?;
+                .wait_for(&"a waker", TIMEOUT, || Ok(flag.0.load(Ordering::Acquire).then_some(())))?;
             block_on(future)?;
         }
     }
@@ -76,7 +76,7 @@ fn a_future_has_a_deadline(cx: &Context) -> Verdict {
     let (hold, event) = (Hold::new(&stream)?, stream.record()?);
     block_on((&event).into_future()).fails_with(ErrorKind::Timeout)?;
     hold.release();
-    event.synchronize_within(PATIENCE)?;
+    event.synchronize_within(TIMEOUT)?;
     Ok(block_on(event.into_future())?)
 }
 

@@ -50,7 +50,7 @@ fn callbacks_run_in_order_whatever_is_dropped(cx: &Context) -> Verdict {
         stream.callback(move |outcome| log.lock()[lane].push(outcome.map(|()| index)))?;
     }
     drop(streams);
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let in_order: Vec<_> = (0..count).map(Ok).collect();
     assert_eq!(*log.lock(), [in_order.clone(), in_order]);
     Ok(())

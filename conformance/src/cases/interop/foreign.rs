@@ -57,7 +57,7 @@ impl Library {
         // SAFETY: both handles are the library's own.
         unsafe {
             backend.record_event(self.event, self.stream)?;
-            self.platform.wait_for(&"the other library", PATIENCE, || {
+            self.platform.wait_for(&"the other library", TIMEOUT, || {
                 Ok(backend.query_event(self.event)?.then_some(()))
             })
         }
@@ -114,7 +114,7 @@ fn borrowed_objects_work_and_outlive_their_work(cx: &Context) -> Verdict {
     hold.release();
     copied.synchronize()?;
     expect_same(&cx.stream()?.download(&ours)?, &[7; LEN])?;
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     assert_eq!(Arc::strong_count(&owner), 1, "an owner was kept");
     library.fill(8)?;
     Ok(library.synchronize()?)
@@ -222,14 +222,14 @@ fn a_foreign_graph_keeps_our_buffers(cx: &Context) -> Verdict {
         Ok(stream.wait(&side.record()?)?)
     })?;
     let in_use = || (cx.device().memory_usage().in_use, cx.device().pinned_usage().in_use);
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     assert_eq!(in_use(), (8 * LEN, 4 * LEN));
     drop(side.upload(&[0u32; LEN])?);
     side.synchronize()?;
     library.run_and_destroy(graph)?;
     expect_same(&stream.download(&result)?, &values)?;
     let is_released = || Ok((in_use() == (4 * LEN, 0)).then_some(()));
-    Ok(cx.platform().wait_for(&"the graph's buffers to be released", PATIENCE, is_released)?)
+    Ok(cx.platform().wait_for(&"the graph's buffers to be released", TIMEOUT, is_released)?)
 }
 
 fn a_foreign_capture_survives_forbidden_calls(cx: &Context) -> Verdict {

@@ -207,7 +207,7 @@ fn a_silent_machine_is_a_timeout(cx: &Context, team: Team, _: &Mutex<Network>) -
             part.set_timeout(Duration::from_secs(1));
         }
         let met = match (team.rank(), on_host) {
-            (3, _) => cx.platform().wait_for(&"the team to fail", PATIENCE, || part.check().map(|()| None)),
+            (3, _) => cx.platform().wait_for(&"the team to fail", TIMEOUT, || part.check().map(|()| None)),
             (_, true) => part.host_barrier(),
             (_, false) => part.barrier(&stream).and_then(|()| stream.synchronize()),
         };

@@ -92,13 +92,13 @@ fn running_out_leaves_the_device_usable(cx: &Context) -> Verdict {
 fn freed_memory_goes_back_to_the_driver(cx: &Context) -> Verdict {
     // Large beside a driver's own pools, and beside what other processes may take meanwhile.
     let size = (cx.device().info().total_memory / 8).min(1 << 30);
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let before = cx.device().free_memory()?;
     let buffer = cx.device().alloc::<u8>(size as usize)?;
     let during = cx.device().free_memory()?;
     drop(buffer);
     cx.device().trim();
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let after = cx.device().free_memory()?;
     assert!(during + size / 2 < before, "allocating {size} bytes took free memory from {before} to {during}");
     assert!(during + size / 2 < after, "freeing {size} bytes took free memory from {during} to {after}");

@@ -116,7 +116,7 @@ fn the_host_and_a_running_kernel_see_each_other(cx: &Context) -> Verdict {
     for round in 1..=rounds {
         words.store(0, round);
         cx.platform()
-            .wait_for(&"a kernel's answer", PATIENCE, || Ok((words.load(1) == round).then_some(())))?;
+            .wait_for(&"a kernel's answer", TIMEOUT, || Ok((words.load(1) == round).then_some(())))?;
     }
     Ok(stream.synchronize()?)
 }

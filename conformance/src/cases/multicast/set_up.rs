@@ -35,7 +35,7 @@ fn a_process_may_drop_its_team_before_its_peers(cx: &Context, team: Team) -> Ver
     stream.fill(&mut values, 10 + team.rank() as u32)?;
     stream.synchronize()?;
     let kept = Some((part, values)).filter(|_| team.rank() == 0);
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     team.host_barrier()?;
     if let Some((part, values)) = kept {
         let mut sums = stream.alloc(64)?;
@@ -202,7 +202,7 @@ fn fall_back(cx: &Context, team: &Team, step: &str) -> Result<()> {
 }
 
 fn expect_no_leak(platform: &Platform, live: &AtomicIsize) -> Verdict {
-    platform.settle(PATIENCE)?;
+    platform.settle(TIMEOUT)?;
     assert_eq!(live.load(Ordering::Relaxed), 0, "groups, bindings or mappings are left");
     Ok(())
 }

@@ -24,7 +24,7 @@ impl Footprint {
     fn measure(team: &Team) -> Result<Self> {
         let device = team.device();
         team.host_barrier()?;
-        team.platform().settle(PATIENCE)?;
+        team.platform().settle(TIMEOUT)?;
         device.trim();
         team.trim()?;
         team.host_barrier()?;

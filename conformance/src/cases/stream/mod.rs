@@ -173,7 +173,7 @@ fn a_full_stream_holds_up_no_other(cx: &Context) -> Verdict {
 }
 
 fn priorities_order_nothing(cx: &Context) -> Verdict {
-    let options = StreamOptions::new().timeout(PATIENCE).priority(Priority::High);
+    let options = StreamOptions::new().timeout(TIMEOUT).priority(Priority::High);
     let (normal, high) = (cx.stream()?, cx.device().stream_with(options)?);
     overtakes(cx, &high, &normal)?;
     overtakes(cx, &normal, &high)
@@ -202,7 +202,7 @@ fn a_wait_times_out_and_can_be_repeated(cx: &Context) -> Verdict {
     stream.synchronize().fails_with(ErrorKind::Timeout)?.mentions(&["Stream::synchronize", "20ms"])?;
     stream.read(&mut host, &buffer).fails_with(ErrorKind::Timeout)?;
     hold.release();
-    stream.record()?.synchronize_within(PATIENCE)?;
+    stream.record()?.synchronize_within(TIMEOUT)?;
     // The read that timed out has run by now, and must have left the slice alone.
     expect_same(&host, &[0; 100])?;
     expect_same(&cx.stream()?.download(&buffer)?, &values)

@@ -132,7 +132,7 @@ fn connect(id: TeamId, owner: Uid) -> Option<OwnedFd> {
 }
 
 fn connect_and_send(cx: &Context, id: TeamId, message: Option<&[u8]>) -> Verdict<OwnedFd> {
-    let socket = cx.platform().wait_for(&"rank 0 to listen", PATIENCE, || Ok(connect(id, geteuid())))?;
+    let socket = cx.platform().wait_for(&"rank 0 to listen", TIMEOUT, || Ok(connect(id, geteuid())))?;
     if let Some(message) = message {
         net::send(&socket, message, SendFlags::NOSIGNAL).expect("the message should go out");
     }
@@ -223,7 +223,7 @@ pub(in crate::cases) fn resource_counts() -> [usize; 3] {
 
 /// Waits until the process holds no more than it did.
 pub(in crate::cases) fn expect_released(cx: &Context, before: [usize; 3]) -> Verdict {
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     let is_back = || Ok((0..3).all(|kind| resource_counts()[kind] <= before[kind]).then_some(()));
     let waited = cx.platform().wait_for(&"the team's resources to go", Duration::from_secs(5), is_back);
     assert!(
@@ -237,7 +237,7 @@ pub(in crate::cases) fn expect_released(cx: &Context, before: [usize; 3]) -> Ver
 fn nothing_outlives_a_team(cx: &Context, team: Team) -> Verdict {
     // The driver opens what it needs for good during the first.
     exercise(cx, &team.split(0, 0)?)?;
-    cx.platform().settle(PATIENCE)?;
+    cx.platform().settle(TIMEOUT)?;
     cx.pause();
     let before = resource_counts();
     let part = team.split(0, 0)?;

@@ -115,7 +115,7 @@ fn a_rank_without_descriptors_is_named(cx: &Context, team: Team) -> Verdict {
     let limit = getrlimit(Resource::Nofile);
     let lowered = Rlimit { current: Some(limit.current.unwrap_or(u64::MAX).min(1024)), ..limit };
     for spare in 0..100 {
-        cx.platform().settle(PATIENCE)?;
+        cx.platform().settle(TIMEOUT)?;
         setrlimit(Resource::Nofile, lowered).expect("a process can lower its limit");
         let open = || std::fs::File::open("/dev/null").ok().filter(|_| team.rank() == 1);
         let mut files: Vec<_> = std::iter::from_fn(open).collect();

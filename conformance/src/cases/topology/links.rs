@@ -91,7 +91,7 @@ fn copies_survive_peer_access_that_loses_data(cx: &Context) -> Verdict {
     here.synchronize()?;
     expect_same(&there.download(&target)?, &values)?;
     drop((target, here, there));
-    Ok(platform.settle(PATIENCE)?)
+    Ok(platform.settle(TIMEOUT)?)
 }
 
 /// A device has a few copy engines for each direction, which the held copies would all occupy.

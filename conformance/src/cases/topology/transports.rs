@@ -123,7 +123,7 @@ fn falls_back(cx: &Context, flaw: Flaw) -> Verdict {
     demanded
         .ok_or_else(|| Stop::Fail("the team formed on peer access that does not work".into()))?
         .mentions(&[words])?;
-    Ok(platform.settle(PATIENCE)?)
+    Ok(platform.settle(TIMEOUT)?)
 }
 
 fn ranks_cannot_demand_different_transports(cx: &Context) -> Verdict {
