@@ -208,6 +208,8 @@ symgpu_driver::function_table! {
 
         fn cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const AllocationProperties, option: u32);
         fn cuMemCreate(handle: *mut Allocation, bytes: usize, properties: *const AllocationProperties, flags: u64);
+        fn cuMemRetainAllocationHandle(handle: *mut Allocation, address: *mut c_void);
+        fn cuMemGetAddressRange_v2(start: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr);
         fn cuMemRelease(handle: Allocation);
         fn cuMemAddressReserve(
             address: *mut CUdeviceptr, bytes: usize, alignment: usize, hint: CUdeviceptr, flags: u64,

@@ -5,7 +5,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+};
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 use symgpu_driver::{ScopeGuard, undo};
@@ -92,7 +95,14 @@ impl Cuda {
     }
 
     fn map_new(&self, device: Ordinal, bytes: usize) -> Result<(Address, RawSegment)> {
-        let segment = self.create_segment(device, bytes, Sharing::Process)?;
+        // Only memory that was created for export can be registered with a team of processes.
+        let exportable =
+            || self.has(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as u32);
+        let segment = self.create_segment(
+            device,
+            bytes,
+            if exportable() { Sharing::Machine } else { Sharing::Process },
+        )?;
         // SAFETY: the segment is new and has this size.
         unsafe {
             let created = undo(|| self.release_segment(segment));

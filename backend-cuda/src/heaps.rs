@@ -1,5 +1,6 @@
 //! Heap segments, as virtual memory that is shared through descriptors.
 
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 
@@ -10,7 +11,7 @@ use symgpu_hal::{Error, Result};
 
 use crate::Cuda;
 use crate::api::{Access, AllocationProperties, POSIX_DESCRIPTOR};
-use crate::status::INVALID_DEVICE;
+use crate::status::{INVALID_DEVICE, INVALID_VALUE};
 
 /// Segments and multicast groups are both allocation handles, which these calls take alike.
 impl Cuda {
@@ -100,6 +101,45 @@ unsafe impl Heaps for Cuda {
         // SAFETY: the call only writes its result.
         let id = written(|handle| unsafe { self.api.cuMemCreate(handle, bytes, &properties, 0) })?;
         Ok(RawSegment { device, id })
+    }
+
+    unsafe fn retain_segment(
+        &self,
+        device: Ordinal,
+        address: Address,
+        bytes: usize,
+        sharing: Sharing,
+    ) -> Result<(RawSegment, Range<Address>)> {
+        let _current = self.enter_relaxed(device)?;
+        let unshareable = |what: &str| {
+            Error::unsupported(format!(
+                "the memory {what}; register a buffer from symgpu's allocator, or one mapping of cuMemCreate with a \
+                 POSIX file descriptor as its handle type, as ncclMemAlloc makes"
+            ))
+        };
+        let explain = |what| {
+            move |error: Error| {
+                if error.vendor_code() == Some(INVALID_VALUE) { unshareable(what) } else { error }
+            }
+        };
+        // SAFETY: the calls write only their results, and the handle is released unless it is returned.
+        unsafe {
+            let id = written(|handle| {
+                self.api.cuMemRetainAllocationHandle(handle, ptr::without_provenance_mut(address as usize))
+            })
+            .map_err(explain("is not virtual memory, as that of cudaMalloc and cudaMallocAsync is not"))?;
+            let retained = undo(|| self.api.cuMemRelease(id));
+            let mut size = 0;
+            let start = written(|start| self.api.cuMemGetAddressRange_v2(start, &mut size, address))?;
+            if address + bytes as u64 > start + size as u64 {
+                return Err(unshareable("lies in several mappings"));
+            }
+            if sharing != Sharing::Process {
+                self.export_handle(id, device).map_err(explain("was not created for export"))?;
+            }
+            ScopeGuard::into_inner(retained);
+            Ok((RawSegment { device, id }, start..start + size as u64))
+        }
     }
 
     unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {

@@ -12,6 +12,7 @@ use symgpu_base::error::Result;
 
 use crate::allocator::pool::Space;
 use crate::device::Device;
+use crate::lifetime::resource::{Place, Resource};
 use crate::memory::symmetric::{Symmetric, SymmetricHandle};
 use crate::memory::words::HostWords;
 use crate::platform::Platform;
@@ -195,5 +196,15 @@ pub impl<'a, T: Pod> Symmetric<'a, T> {
     #[inline]
     fn new(view: View<'a, T>, handle: SymmetricHandle) -> Symmetric<'a, T> {
         Self { view, handle }
+    }
+}
+
+#[ext(AllocationInternals)]
+pub impl Allocation {
+    /// Whether it is on `device`, and stays valid for as long as it is kept.
+    fn is_lasting_memory_of(&self, device: &Device) -> bool {
+        *self.platform == *device.platform()
+            && matches!(self.place, Place::Device(ordinal) if ordinal == device.ordinal())
+            && !self.is_scoped()
     }
 }

@@ -1,5 +1,6 @@
 //! Segments, in this process or in memory that other processes can map.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use symgpu_hal::raw::{Address, Exported, Heaps, Ordinal, RawSegment, Sharing};
@@ -146,6 +147,31 @@ unsafe impl Heaps for MockBackend {
             written,
         );
         Ok(RawSegment { device, id: locked.add_shareable(Target::Backing(id)) })
+    }
+
+    unsafe fn retain_segment(
+        &self,
+        device: Ordinal,
+        address: Address,
+        _: usize,
+        sharing: Sharing,
+    ) -> Result<(RawSegment, Range<Address>)> {
+        let mut locked = self.machine.call(Call::ExportSegment)?;
+        let memory = &mut locked.world.memory;
+        let (&start, mapping) =
+            memory.mappings.range(..=address).next_back().ok_or_else(|| unknown("allocation"))?;
+        let (target, range) = (mapping.target, start..start + mapping.len as u64);
+        let backing = if let Target::Backing(id) = target { memory.backings.get_mut(&id) } else { None };
+        let backing = backing.filter(|backing| backing.kind == Kind::Device && range.contains(&address));
+        let pages = &mut backing
+            .ok_or_else(|| Error::unsupported("only the mock's own device allocations can be shared"))?
+            .pages;
+        if sharing != Sharing::Process && pages.file().is_none() {
+            let shared = Pages::visible(pages.len(), true)?;
+            shared.copy_from(0, pages, 0, pages.len());
+            *pages = shared;
+        }
+        Ok((RawSegment { device, id: locked.add_shareable(target) }, range))
     }
 
     unsafe fn map_segment(&self, segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address> {

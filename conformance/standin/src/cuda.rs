@@ -63,7 +63,7 @@ fn attribute(info: &DeviceInfo, attribute: u32, version: i32) -> Reply<i32> {
         76 => 0,
         95 => info.cooperative_launch.into(),
         97 => info.max_shared_memory_per_block as u32,
-        102 => 1,
+        102 | 103 => 1,
         132 if version >= 12_010 => info.multicast.into(),
         133 if version >= 12_030 => 0,
         _ => return Err(INVALID_VALUE.into()),
@@ -267,6 +267,11 @@ crate::exports! {
     }
     fn cuMemCreate(out: Out<Handle>, bytes: usize, properties: Option<&AllocationProperties>, flags: u64) {
         out.set(call.create(bytes, properties, flags)?)
+    }
+    fn cuMemRetainAllocationHandle(out: Out<Handle>, address: Address) { out.set(call.retain_handle(address)?) }
+    fn cuMemGetAddressRange_v2(start: Out<Address>, bytes: Out<usize>, address: Address) {
+        let range = call.address_range(address)?;
+        start.set(range.0).and(bytes.set(range.1))
     }
     fn cuMemRelease(handle: Handle) { call.release(handle) }
     fn cuMemAddressReserve(out: Out<Address>, bytes: usize, alignment: usize, hint: Address, flags: u64) {

@@ -1,5 +1,6 @@
 //! The segments that symmetric heaps are made of.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use super::{Address, Ordinal, RawSegment, lacks};
@@ -44,6 +45,24 @@ pub unsafe trait Heaps {
     /// Allocates a segment on `device`.
     fn create_segment(&self, _device: Ordinal, _bytes: usize, _sharing: Sharing) -> Result<RawSegment> {
         lacks("symmetric heaps")
+    }
+
+    /// A new handle of the physical allocation that holds existing device memory, with the addresses at which all of
+    /// that allocation is mapped. The handle is mapped, exported and released as one from
+    /// [`create_segment`](Self::create_segment) with this `sharing` is. The error for memory that cannot be shared says
+    /// which kinds can.
+    ///
+    /// # Safety
+    ///
+    /// The range is live memory of `device`.
+    unsafe fn retain_segment(
+        &self,
+        _device: Ordinal,
+        _address: Address,
+        _bytes: usize,
+        _sharing: Sharing,
+    ) -> Result<(RawSegment, Range<Address>)> {
+        lacks("way to share existing memory with other devices or processes")
     }
 
     /// Makes a segment reachable from `device`, which is its own or a peer. The address is a multiple of 4096.

@@ -147,6 +147,8 @@ layer! {
     @unsafe Heaps {
         fn segment_granularity(device: Ordinal) -> Result<usize>;
         fn create_segment(device: Ordinal, bytes: usize, sharing: Sharing) -> Result<RawSegment>;
+        unsafe fn retain_segment(device: Ordinal, address: Address, bytes: usize, sharing: Sharing)
+            -> Result<(RawSegment, std::ops::Range<Address>)>;
         unsafe fn map_segment(segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address>;
         unsafe fn unmap_segment(segment: RawSegment, bytes: usize, device: Ordinal, address: Address)
             -> Result<()>;

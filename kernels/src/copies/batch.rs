@@ -2,6 +2,7 @@
 
 use symgpu_hal::extend::Arguments;
 use symgpu_hal::{Argument, Device, Error, ErrorKind, Kernel, Launch, Pod, Result, Stream, View, Zeroable};
+use symgpu_team::Team;
 
 use super::{FILE, THREADS};
 use crate::library;
@@ -32,9 +33,32 @@ type Row = [u64; 3];
 
 /// Copies that have passed their checks.
 #[derive(Default)]
-pub(super) struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     rows: Vec<Row>,
     memory: Vec<View<'a, u8>>,
+    team: Option<&'a Team>,
+}
+
+/// The destination or the source of a list of ranges: a view, or a peer's copy of one.
+pub(crate) struct Side<'a, T> {
+    /// What keeps the memory.
+    view: View<'a, T>,
+    address: u64,
+    len: usize,
+}
+
+impl<'a, T: Pod> Side<'a, T> {
+    pub fn local(view: View<'a, T>) -> Self {
+        Self { view, address: view.address(), len: view.len() }
+    }
+
+    pub fn remote(team: &Team, view: View<'a, T>, peer: usize) -> Result<Self> {
+        Ok(Self {
+            view,
+            address: team.peer_address(view.slice(..0)?, peer)?,
+            len: team.peer_len(&view, peer)?,
+        })
+    }
 }
 
 pub(super) fn kernel(device: &Device) -> Result<Kernel> {
@@ -71,9 +95,16 @@ impl<'a> Batch<'a> {
         Ok(batch)
     }
 
-    pub fn of_ranges<T: Pod>(to: View<'a, T>, from: View<'a, T>, ranges: &[CopyRange]) -> Result<Self> {
+    /// `team` is the team whose rank holds one of the sides, if any does.
+    pub fn of_ranges<T: Pod>(
+        to: Side<'a, T>,
+        from: Side<'a, T>,
+        ranges: &[CopyRange],
+        team: Option<&'a Team>,
+    ) -> Result<Self> {
         require_few_enough(ranges.len())?;
-        if to.overlaps(&from) {
+        let end = |side: &Side<'_, T>| side.address + (side.len * size_of::<T>()) as u64;
+        if to.address.max(from.address) < end(&to).min(end(&from)) {
             return Err(Error::invalid(
                 "the source and the destination overlap; copy through another buffer",
             ));
@@ -81,7 +112,7 @@ impl<'a> Batch<'a> {
         let mut rows = Vec::with_capacity(ranges.len());
         let bytes = |elements: usize| (elements * size_of::<T>()) as u64;
         for (index, &CopyRange { to: target, from: source, len }) in ranges.iter().enumerate() {
-            for (end, start, has) in [("destination", target, to.len()), ("source", source, from.len())] {
+            for (end, start, has) in [("destination", target, to.len), ("source", source, from.len)] {
                 if start > has || len > has - start {
                     return Err(Error::invalid(format!(
                         "copy {index} is out of range: it takes {len} elements from {start} on, and the {end} has {has}"
@@ -89,19 +120,19 @@ impl<'a> Batch<'a> {
                 }
             }
             if bytes(len) > 0 {
-                rows.push([to.address() + bytes(target), from.address() + bytes(source), bytes(len)]);
+                rows.push([to.address + bytes(target), from.address + bytes(source), bytes(len)]);
             }
         }
         rows.sort_unstable_by_key(|&[to, ..]| to);
         if let Some([_, [shared, ..]]) =
             rows.array_windows().find(|[[start, _, len], [next, ..]]| start + len > *next)
         {
-            let shared = (shared - to.address()) / bytes(1);
+            let shared = (shared - to.address) / bytes(1);
             return Err(Error::invalid(format!(
                 "two copies overlap at element {shared} of the destination; give each a range of its own"
             )));
         }
-        Ok(Self { rows, memory: vec![to.as_bytes(), from.as_bytes()] })
+        Ok(Self { rows, memory: vec![to.view.as_bytes(), from.view.as_bytes()], team })
     }
 
     pub fn launch(mut self, stream: &Stream) -> Result<()> {
@@ -149,6 +180,9 @@ impl Argument for Batch<'_> {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
         for &memory in &self.memory {
             arguments.usage().touch(memory);
+        }
+        if let Some(team) = self.team {
+            arguments.usage().depend_on(team.error_state());
         }
         Ok(())
     }

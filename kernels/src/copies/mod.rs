@@ -6,8 +6,8 @@ mod batch;
 mod plan;
 mod strided;
 
-use batch::Batch;
 pub use batch::CopyRange;
+pub(crate) use batch::{Batch, Side};
 pub use strided::StridedCopy;
 use symgpu_hal::{AsView, AsViewMut, Pod, Result, Stream, View, ViewMut};
 use symgpu_team::extend::Preload;
@@ -91,7 +91,8 @@ impl Copies for Stream {
         ranges: &[CopyRange],
     ) -> Result<()> {
         self.platform().call("Stream::copy_ranges", || {
-            Batch::of_ranges(to.view_mut().into_view(), from.view(), ranges)?.launch(self)
+            Batch::of_ranges(Side::local(to.view_mut().into_view()), Side::local(from.view()), ranges, None)?
+                .launch(self)
         })
     }
 }

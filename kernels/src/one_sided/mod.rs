@@ -11,6 +11,8 @@ use symgpu_team::{Signal, Team};
 pub use transfer::Strided;
 use transfer::Transfer;
 
+use crate::copies::{Batch, CopyRange, Side};
+
 mod sealed {
     pub trait Sealed {}
 
@@ -74,6 +76,30 @@ pub trait OneSided: sealed::Sealed {
         to: &mut impl AsViewMut<T>,
         from: &impl AsView<T>,
         rows: Strided,
+        peer: usize,
+    ) -> Result<()>;
+
+    /// Copies a list of ranges from `from` into `peer`'s copy of `to`, in one launch.
+    ///
+    /// That copy has [`Team::peer_len`] elements, so the ranges may reach all of a peer's larger registered buffer.
+    #[track_caller]
+    fn put_ranges<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
+        peer: usize,
+    ) -> Result<()>;
+
+    /// As [`put_ranges`](Self::put_ranges), from `peer`'s copy of `from` into `to`.
+    #[track_caller]
+    fn get_ranges<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
         peer: usize,
     ) -> Result<()>;
 
@@ -173,6 +199,46 @@ impl OneSided for Team {
         self.platform().call("Team::put_signal", || {
             let transfer = Transfer::put(self, stream, to.view(), from.view(), peer)?.whole()?;
             signal::send(self, stream, Some(transfer), signal, op, peer)
+        })
+    }
+
+    fn put_ranges<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &impl AsView<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
+        peer: usize,
+    ) -> Result<()> {
+        self.platform().call("Team::put_ranges", || {
+            self.require_stream(stream)?;
+            Batch::of_ranges(
+                Side::remote(self, to.view(), peer)?,
+                Side::local(from.view()),
+                ranges,
+                Some(self),
+            )?
+            .launch(stream)
+        })
+    }
+
+    fn get_ranges<T: Pod>(
+        &self,
+        stream: &Stream,
+        to: &mut impl AsViewMut<T>,
+        from: &impl AsView<T>,
+        ranges: &[CopyRange],
+        peer: usize,
+    ) -> Result<()> {
+        self.platform().call("Team::get_ranges", || {
+            self.require_stream(stream)?;
+            Batch::of_ranges(
+                Side::local(to.view_mut().into_view()),
+                Side::remote(self, from.view(), peer)?,
+                ranges,
+                Some(self),
+            )?
+            .launch(stream)
         })
     }
 

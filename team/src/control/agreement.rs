@@ -116,6 +116,10 @@ impl Drop for Call<'_> {
 }
 
 impl Call<'_> {
+    pub(crate) fn mesh(&self) -> &Arc<Mesh> {
+        &self.hosts.mesh
+    }
+
     pub(crate) fn roster(&self) -> &Roster {
         &self.hosts.roster
     }

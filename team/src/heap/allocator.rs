@@ -63,6 +63,18 @@ struct Live {
     holders: usize,
 }
 
+impl Slot {
+    /// Its segment, unless that is a registered buffer, whose memory is not the heap's.
+    pub fn heap_segment(&self) -> Option<&Arc<Segment>> {
+        self.segment.as_ref().filter(|segment| segment.registration().is_none())
+    }
+}
+
+/// Whether a buffer of this rank has the segment, beside the allocator.
+fn is_held(segment: &Arc<Segment>) -> bool {
+    Arc::strong_count(segment) > 1
+}
+
 impl AllocatorState {
     /// Takes a block from a segment that has an attachment, or from one that has none.
     pub(crate) fn take(
@@ -90,18 +102,45 @@ impl AllocatorState {
         Some((segment, place))
     }
 
+    /// Adds a registered buffer as a segment with one block, and returns the block's place.
+    pub(crate) fn add_registered(&mut self, segment: Arc<Segment>, holders: usize) -> u64 {
+        segment.registration().inspect(|registration| registration.set_retired(false));
+        let live = Live { bytes: segment.bytes(), taken: 0, address: segment.local(), holders };
+        let number = self.occupy_slot(segment, ALIGNMENT);
+        self.slots[number].blocks += 1;
+        self.live.insert(place(number, 0), live);
+        place(number, 0)
+    }
+
+    /// Whether part of this range is in a registered buffer that this rank still holds or uses.
+    pub(crate) fn is_registered(&self, local: Address, bytes: usize) -> bool {
+        self.slots.iter().filter_map(|slot| slot.segment.as_ref()).any(|segment| {
+            segment.registration().is_some()
+                && is_held(segment)
+                && local.max(segment.local())
+                    < (local + bytes as u64).min(segment.local() + segment.bytes() as u64)
+        })
+    }
+
+    /// How many segments there are, registered buffers included.
+    pub(crate) fn segment_count(&self) -> usize {
+        self.slots.iter().filter(|slot| slot.bytes > 0).count()
+    }
+
     /// The segment of the live block that holds all of this range of the local copy.
     pub fn segment_holding(&self, local: Address, bytes: u64) -> Option<&Arc<Segment>> {
-        self.slots.iter().enumerate().find_map(|(number, slot)| {
+        let holders = self.slots.iter().enumerate().filter_map(|(number, slot)| {
             let segment = slot.segment.as_ref()?;
             let offset =
                 local.checked_sub(segment.local()).filter(|&offset| offset < segment.bytes() as u64)?;
             let (_, live) = self.live.range(place(number, 0)..=place(number, offset as usize)).next_back()?;
             (local.checked_add(bytes)? <= live.address + live.bytes as u64).then_some(segment)
-        })
+        });
+        // A buffer may have been registered again while a peer still holds the old registration.
+        holders.max_by_key(|segment| is_held(segment))
     }
 
-    /// Notes that one rank is done with a block, and returns its address if that was the last and it is still mapped.
+    /// Notes that one rank is done with a block, and returns its address if that was the last and the heap maps it.
     pub(crate) fn retire(&mut self, place: u64) -> Option<Address> {
         let live = self.live.get_mut(&place)?;
         live.holders -= 1;
@@ -109,18 +148,25 @@ impl AllocatorState {
             return None;
         }
         let live = self.live.remove(&place)?;
+        let slot = &mut self.slots[segment_of(place)];
+        if let Some(segment) = slot.segment.take_if(|segment| segment.registration().is_some()) {
+            slot.bytes = 0;
+            segment.registration().inspect(|registration| registration.set_retired(true));
+            return None;
+        }
         self.free.give(place, live.taken);
         self.usage.in_use -= live.taken;
         self.usage.buffers -= 1;
         self.slots[segment_of(place)].segment.as_ref().map(|_| live.address)
     }
 
-    pub(crate) fn add(&mut self, segment: Arc<Segment>, align: usize) {
+    fn occupy_slot(&mut self, segment: Arc<Segment>, align: usize) -> usize {
         let number = self.slots.iter().position(|slot| slot.bytes == 0).unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() - 1
         });
-        let (slot, bytes) = (&mut self.slots[number], segment.bytes());
+        // A registered buffer may be empty on this rank, and still takes its number.
+        let (slot, bytes) = (&mut self.slots[number], segment.bytes().max(1));
         *slot = Slot {
             segment: Some(segment),
             bytes,
@@ -129,6 +175,12 @@ impl AllocatorState {
             generation: slot.generation + 1,
             ..*slot
         };
+        number
+    }
+
+    pub(crate) fn add(&mut self, segment: Arc<Segment>, align: usize) {
+        let bytes = segment.bytes();
+        let number = self.occupy_slot(segment, align);
         self.free.give(place(number, 0), bytes);
         self.usage.reserved += bytes;
         self.usage.segments += 1;

@@ -206,6 +206,11 @@ impl Heap {
     ) -> Result<()> {
         let request = self.own_block(buffer.view()).and_then(|block| {
             let stream = stream.clone()?;
+            if block.segment.registration().is_some() {
+                return Err(Error::invalid(
+                    "a registered buffer cannot be reallocated; register a larger one",
+                ));
+            }
             let request = Request::new::<T>(len, AllocOptions::new().align(block.align))?;
             self.factory.finish(stream)?;
             Ok(Request { replaces: block.place.map_or(0, |place| place + 1), ..request })
@@ -220,6 +225,43 @@ impl Heap {
         call.agree(fill())?;
         *buffer = moved;
         Ok(())
+    }
+
+    /// `view` is this rank's buffer, or why it cannot be used.
+    pub fn register<T: Pod>(&self, call: &Call<'_>, view: Result<View<'_, T>>) -> Result<SymmetricBuffer<T>> {
+        let _in_call = self.allocator.enter_call();
+        let request = view
+            .clone()
+            .and_then(|view| Request::new::<T>(view.len(), AllocOptions::new().max_over_ranks(true)));
+        call.conclude(self.exchange_requests(call, request, type_name::<T>()).and_then(|_| {
+            let view = view?;
+            self.require_vacant_segment()?;
+            let is_new = !self.allocator.lock().is_registered(view.address(), view.size_in_bytes());
+            let bytes = is_new.then(|| view.as_bytes()).ok_or_else(|| {
+                Error::invalid("the memory is registered with this team already; drop that buffer and let its work finish")
+            });
+            let segment = Arc::new(self.factory.register(&call.on_node(), bytes)?);
+            self.watch_for_signals(&segment);
+            let place = self.allocator.lock().add_registered(segment.clone(), self.membership.health.control.size);
+            let block = Block { segment, membership: self.membership.clone(), place: Some(place), align: ALIGNMENT };
+            Ok(SymmetricBuffer::new(block, view.len()))
+        }))
+    }
+
+    fn require_vacant_segment(&self) -> Result<()> {
+        if self.allocator.lock().segment_count() < MAX_SEGMENTS {
+            return Ok(());
+        }
+        let cause = format!(
+            "the heap has {MAX_SEGMENTS} segments and registered buffers; drop some, and call Team::trim"
+        );
+        Err(Error::new(ErrorKind::LimitExceeded, cause))
+    }
+
+    fn watch_for_signals(&self, segment: &Arc<Segment>) {
+        self.membership
+            .watchdog
+            .learn(segment.local()..segment.local() + segment.bytes() as u64, Arc::downgrade(segment) as _);
     }
 
     pub fn trim(&self, call: &Call<'_>) -> Result<usize> {
@@ -334,10 +376,7 @@ impl Heap {
 
     fn grow(&self, call: &Call<'_>, bytes: usize, align: usize, arena: Option<&dyn Arena>) -> Result<()> {
         let usage = self.allocator.lock().usage;
-        if usage.segments == MAX_SEGMENTS {
-            let cause = format!("the heap has {MAX_SEGMENTS} segments; call Team::trim");
-            return Err(Error::new(ErrorKind::LimitExceeded, cause));
-        }
+        self.require_vacant_segment()?;
         let generous = bytes.max(usage.reserved.min(MAX_GROWTH));
         let step = arena.map_or(PAGE, Arena::granularity);
         let segment = match self.factory.segment(call, generous, align, step, MemoryWait::default()) {
@@ -356,9 +395,7 @@ impl Heap {
         if let Some(arena) = arena {
             segment.attach(arena.attach(call, &segment)?);
         }
-        self.membership
-            .watchdog
-            .learn(segment.local()..segment.local() + segment.bytes() as u64, Arc::downgrade(&segment) as _);
+        self.watch_for_signals(&segment);
         self.allocator.lock().add(segment, align);
         Ok(())
     }

@@ -51,7 +51,7 @@ impl Reclaim for Allocator {
     }
 
     fn reserved(&self) -> usize {
-        self.lock().slots.iter().filter_map(|slot| Some(slot.segment.as_ref()?.bytes())).sum()
+        self.lock().slots.iter().filter_map(|slot| Some(slot.heap_segment()?.bytes())).sum()
     }
 
     fn evict_idle(&self) -> usize {
@@ -60,8 +60,7 @@ impl Reclaim for Allocator {
         let mut unused = 0;
         for (number, slot) in slots.iter_mut().enumerate() {
             // Each of this rank's blocks holds its segment.
-            let Some(segment) = slot.segment.as_ref().filter(|segment| Arc::strong_count(segment) == 1)
-            else {
+            let Some(segment) = slot.heap_segment().filter(|segment| Arc::strong_count(segment) == 1) else {
                 continue;
             };
             let Some([dropped, evicted]) = self.control.segment_words(number) else { continue };

@@ -51,6 +51,6 @@ impl KeepAlive {
         let allocator = self.allocator.lock();
         let segment =
             allocator.segment_holding(local, bytes).filter(|_| peer < self.membership.health.control.size)?;
-        Some(local - segment.local() + segment.address_on(peer))
+        segment.peer_address(local, bytes, peer).ok()
     }
 }

@@ -7,4 +7,5 @@ pub(crate) mod eviction;
 pub(crate) mod free_list;
 pub(crate) mod interconnect;
 pub(crate) mod membership;
+pub(crate) mod registered;
 pub(crate) mod segment;

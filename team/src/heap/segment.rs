@@ -13,6 +13,7 @@ use crate::control::agreement::{Call, IpcHandle};
 use crate::control::health::Health;
 use crate::control::shared_memory::SharedMemory;
 use crate::heap::interconnect::Interconnect;
+use crate::heap::registered::Registration;
 use crate::options::NodeTransport;
 
 /// The alignment that every backend gives a mapping.
@@ -32,27 +33,38 @@ pub(crate) struct Backing {
 }
 
 /// A segment that was created or imported.
-struct Physical {
+pub(super) struct Physical {
     backing: Arc<Backing>,
     bytes: usize,
     attachment: OnceLock<Attachment>,
 }
 
 impl Physical {
-    fn new(platform: &Platform, raw: RawSegment, bytes: usize) -> Arc<Self> {
+    pub fn new(platform: &Platform, raw: RawSegment, bytes: usize) -> Arc<Self> {
         let backing = Arc::new(Backing { platform: platform.clone(), raw });
         Arc::new(Self { backing, bytes, attachment: OnceLock::new() })
     }
+
+    pub fn export(&self) -> Result<Exported> {
+        // SAFETY: the backing keeps the segment.
+        unsafe { self.backing.platform.backend().export_segment(self.backing.raw) }
+    }
+
+    pub fn import(device: &Device, bytes: usize, exported: &Exported) -> Result<Arc<Self>> {
+        // SAFETY: the ranks have agreed on the backend and on the size.
+        let raw = unsafe { device.platform().backend().import_segment(device.ordinal(), bytes, exported) }?;
+        Ok(Self::new(device.platform(), raw, bytes))
+    }
 }
 
-struct Mapping {
+pub(super) struct Mapping {
     physical: Arc<Physical>,
     device: usize,
-    address: Address,
+    pub address: Address,
 }
 
 impl Mapping {
-    fn new(physical: Arc<Physical>, device: &Device) -> Result<Arc<Self>> {
+    pub fn new(physical: Arc<Physical>, device: &Device) -> Result<Arc<Self>> {
         let device = device.ordinal();
         // SAFETY: `physical` keeps the segment, and has its size.
         let address = unsafe {
@@ -73,12 +85,7 @@ impl Mapping {
         match handle {
             IpcHandle::Local(mapping) if mapping.device == device.ordinal() => Ok(mapping),
             IpcHandle::Local(mapping) => Self::new(mapping.physical.clone(), device),
-            IpcHandle::Remote(exported) => {
-                let platform = device.platform();
-                // SAFETY: the ranks have agreed on the backend and on the size.
-                let raw = unsafe { platform.backend().import_segment(device.ordinal(), bytes, &exported) }?;
-                Self::new(Physical::new(platform, raw, bytes), device)
-            }
+            IpcHandle::Remote(exported) => Self::new(Physical::import(device, bytes, &exported)?, device),
         }
     }
 }
@@ -102,14 +109,15 @@ impl Drop for Backing {
     }
 }
 
-fn explain(what: &str, error: &Error) -> Error {
+pub(super) fn explain(what: &str, error: &Error) -> Error {
     Error::new(error.kind(), format!("{what}: {}", error.cause())).with_code_of(error)
 }
 
 /// What keeps each rank's copy mapped.
-enum Copies {
+pub(super) enum Copies {
     Device(Vec<Arc<Mapping>>),
     Host(Vec<Arc<SharedMemory>>),
+    Registered(Registration),
 }
 
 impl Copies {
@@ -117,6 +125,7 @@ impl Copies {
         match self {
             Self::Device(copies) => copies.iter().map(|copy| copy.address).collect(),
             Self::Host(copies) => copies.iter().map(|copy| copy.pinned().address).collect(),
+            Self::Registered(_) => Vec::new(),
         }
     }
 }
@@ -199,17 +208,14 @@ impl SegmentFactory {
         step: usize,
         wait: MemoryWait,
     ) -> Result<Segment> {
-        let (device, rank) = (self.service.device(), self.health.rank);
+        let device = self.service.device();
         let padding = align.saturating_sub(PAGE);
         let whole = (bytes.max(1) + padding).next_multiple_of(least_common_multiple(self.granularity, step));
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
         let copies = if self.interconnect.transport == NodeTransport::Host {
             host_copies(call, device, whole)?.map(Copies::Host)
         } else {
-            // SAFETY: the mapping keeps its segment.
-            let export = |own: &Mapping| unsafe {
-                device.platform().backend().export_segment(own.physical.backing.raw)
-            };
+            let export = |own: &Mapping| own.physical.export();
             let create = || Mapping::create(device, whole, sharing, wait);
             exchange(call, whole, create, export, |peer| Mapping::of_peer(peer, device, whole))?
                 .map(Copies::Device)
@@ -221,18 +227,30 @@ impl SegmentFactory {
             let own = seen[owner][owner];
             seen[viewer][owner] + (own.next_multiple_of(align as u64) - own)
         };
-        let starts: Vec<_> = (0..seen.len()).map(|owner| start(rank, owner)).collect();
-        let row = starts.iter().copied().chain((0..seen.len()).map(|viewer| start(viewer, rank)));
+        self.assemble(call, copies?, whole - padding, start)
+    }
+
+    /// The last step of making a segment. `start(a, b)` is where rank a sees the copy of rank b.
+    pub(super) fn assemble(
+        &self,
+        call: &Call<'_>,
+        copies: Copies,
+        bytes: usize,
+        start: impl Fn(usize, usize) -> Address,
+    ) -> Result<Segment> {
+        let (device, rank, size) = (self.service.device(), self.health.rank, self.health.control.size);
+        let starts: Vec<_> = (0..size).map(|owner| start(rank, owner)).collect();
+        let row = starts.iter().copied().chain((0..size).map(|viewer| start(viewer, rank)));
         let lock = self.atomic_lock.as_ref().map_or(0, |lock| lock.view().address());
         let row: Vec<_> =
             [lock].into_iter().chain(row.map(|address| address.wrapping_sub(starts[rank]))).collect();
         let table = call.agree(self.upload(&row))?;
         Ok(Segment {
-            copies: copies?,
+            copies,
             device: device.ordinal(),
             starts,
             rank,
-            bytes: whole - padding,
+            bytes,
             table,
             atomic_lock: self.atomic_lock.clone(),
         })
@@ -265,7 +283,7 @@ impl SegmentFactory {
 }
 
 impl Segment {
-    /// The size of each copy.
+    /// The size of this rank's copy.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -274,7 +292,7 @@ impl Segment {
     fn own_device_memory(&self) -> Option<&Physical> {
         match &self.copies {
             Copies::Device(copies) => Some(&copies[self.rank].physical),
-            Copies::Host(_) => None,
+            Copies::Host(_) | Copies::Registered(_) => None,
         }
     }
 
@@ -307,6 +325,21 @@ impl Segment {
 
     pub fn has_native_atomics(&self) -> bool {
         self.atomic_lock.is_none()
+    }
+
+    #[inline]
+    pub fn registration(&self) -> Option<&Registration> {
+        if let Copies::Registered(registration) = &self.copies { Some(registration) } else { None }
+    }
+
+    /// Where this rank sees `peer`'s copy of a local range, or the size of a registered copy that lacks the range.
+    #[inline]
+    pub fn peer_address(&self, local: Address, bytes: u64, peer: usize) -> Result<Address, usize> {
+        let offset = local.wrapping_sub(self.local());
+        match self.registration().map(|registration| registration.sizes[peer]) {
+            Some(size) if offset + bytes > size as u64 => Err(size),
+            _ => Ok(offset.wrapping_add(self.address_on(peer))),
+        }
     }
 
     /// What a kernel needs to find the other copies of `local`.

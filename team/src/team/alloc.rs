@@ -1,7 +1,7 @@
 //! Allocating in a team's symmetric heap.
 
 use symgpu_hal::raw::Address;
-use symgpu_hal::{Pod, Result, Stream, View};
+use symgpu_hal::{AsView, AsViewMut, Error, Pod, Result, Stream, View};
 
 use crate::heap::allocator::HeapUsage;
 use crate::heap::buffer::SymmetricBuffer;
@@ -45,6 +45,49 @@ impl Team {
         })
     }
 
+    /// Lets the other ranks of this machine reach `buffer`, and returns it as a symmetric buffer. Collective.
+    ///
+    /// Each rank passes its own device memory, whose length may differ. The call first waits for `stream`, on which
+    /// `buffer` must be ready. The result is a second handle of the same memory, which stays allocated until every
+    /// rank has dropped its handle or left the team.
+    ///
+    /// ```
+    /// # symgpu_mock::Mock::new().ranks(2).run(|team| {
+    /// let stream = team.device().stream()?;
+    /// let mut cache = stream.zeros::<f32>(1000 * (1 + team.rank()))?;
+    /// let shared = team.register(&stream, &mut cache)?;
+    /// assert_eq!(team.peer_len(&shared, 1)?, 2000);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn register<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &mut impl AsViewMut<T>,
+    ) -> Result<SymmetricBuffer<T>> {
+        self.collective("Team::register", |call| {
+            let is_ready = self.require_stream(stream).and_then(|()| self.0.heap.factory.finish(stream));
+            self.0.heap.register(call, is_ready.map(|()| buffer.view()))
+        })
+    }
+
+    /// How many elements `peer`'s copy of `range` has. For a whole registered buffer that is the length that the peer
+    /// registered. For any other range it is the range's own.
+    pub fn peer_len<T: Pod>(&self, range: &impl AsView<T>, peer: usize) -> Result<usize> {
+        let view = range.view();
+        let len = || {
+            let segment = &self.0.heap.own_block(view)?.segment;
+            match segment
+                .registration()
+                .filter(|_| view.size_in_bytes() == segment.bytes() && size_of::<T>() > 0)
+            {
+                Some(registration) => Ok(registration.sizes[self.node_rank(peer)?] / size_of::<T>()),
+                None => self.peer_address(view, peer).map(|_| view.len()),
+            }
+        };
+        len().map_err(|error| error.during("Team::peer_len"))
+    }
+
     /// Gives the segments that hold no buffer back to the driver, and returns their size in bytes. Collective.
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {
@@ -59,8 +102,9 @@ impl Team {
     /// Where this rank's streams and kernels see `peer`'s copy of `view`. Only touching `view` keeps it valid.
     #[inline]
     pub fn peer_address<T: Pod>(&self, view: View<'_, T>, peer: usize) -> Result<Address> {
-        let peer = self.node_rank(peer)?;
-        let segment = &self.0.heap.own_block(view)?.segment;
-        Ok(view.address().wrapping_sub(segment.local()).wrapping_add(segment.address_on(peer)))
+        let (on_node, segment) = (self.node_rank(peer)?, &self.0.heap.own_block(view)?.segment);
+        segment.peer_address(view.address(), view.size_in_bytes() as u64, on_node).map_err(|bytes| {
+            Error::invalid(format!("the range ends past the {bytes} bytes that rank {peer} has registered"))
+        })
     }
 }

@@ -95,11 +95,15 @@ impl Team {
         self.1.as_ref().map_or(self.0.checked, |multi_node| multi_node.checked)
     }
 
-    /// Where `view` lies, if it is in this team's heap.
+    /// Where `view` lies, if it is in this team's heap, or is a range of a registered buffer that every rank has.
     #[inline]
     pub fn locate<T: Pod>(&self, view: View<'_, T>) -> Option<Located> {
         let block = view.allocation().owner::<Block>().filter(|block| self.0.heap.owns(block))?;
         let (segment, address) = (&block.segment, view.address());
+        if let Some(registration) = segment.registration() {
+            let end = (address - segment.local()) as usize + view.size_in_bytes();
+            registration.sizes.iter().all(|&bytes| end <= bytes).then_some(())?;
+        }
         let id = block.place.map_or(0, |place| place + (address - view.allocation().address));
         let multicast = segment.attachment().map(|attached| attached.multicast + (address - segment.local()));
         Some(Located { handle: segment.handle(address), id, multicast })

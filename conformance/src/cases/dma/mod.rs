@@ -17,7 +17,7 @@ fn neighbours(team: &Team) -> (usize, usize) {
 }
 
 /// The table, or a skip where the GPU has too few hardware queues for it.
-fn table(team: &Team, options: DmaOptions) -> Verdict<DmaQueues> {
+pub(super) fn table(team: &Team, options: DmaOptions) -> Verdict<DmaQueues> {
     match DmaQueues::with_options(team, options) {
         Err(error) if error.kind() == ErrorKind::LimitExceeded => skip(error.cause()),
         other => Ok(other?),

@@ -1,12 +1,14 @@
 //! The cases of `docs/contract/heap.md`.
 
+mod registered;
+
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::team::{exercise, same_everywhere};
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    vec![
+    let mut cases = vec![
         on_team!(1, every_rank_reaches_every_copy),
         on_team!(1, zero_lengths_succeed).ranks(2),
         on_team!(2, zeroing_is_done_on_all_ranks).ranks(3),
@@ -25,7 +27,9 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(6, a_buffer_outlives_its_team).ranks(2),
         on_team!(7, trim_gives_memory_back).ranks(2),
         on_team!(8, different_buffers_in_a_collective_are_an_error).ranks(2),
-    ]
+    ];
+    cases.extend(registered::cases());
+    cases
 }
 
 const MIB: usize = 1 << 20;

@@ -147,6 +147,19 @@ impl Call {
         Ok(OBJECTS.physical.insert(Physical::new(Object::Segment(segment), bytes, sharing)))
     }
 
+    /// Asking about memory that is not virtual is no misuse: it is the way to find out.
+    pub fn retain_handle(self, address: Address) -> Reply<Handle> {
+        let range = range_of(address, 1)?;
+        let physical = range.physical.filter(|_| range.origin == Origin::Mapped).ok_or(INVALID_VALUE)?;
+        Ok(OBJECTS.physical.insert(physical))
+    }
+
+    pub fn address_range(self, address: Address) -> Reply<(Address, usize)> {
+        let bytes = range_of(address, 1)?.bytes;
+        let start = OBJECTS.addresses.lock().ranges.range(..=address).next_back().map(|(&start, _)| start);
+        Ok((start.unwrap_or(address), bytes))
+    }
+
     pub fn release(self, handle: Handle) -> Reply {
         OBJECTS.physical.remove(handle).map(drop)
     }
