@@ -23,29 +23,28 @@ impl Cuda {
         device: Ordinal,
     ) -> Result<Address> {
         let _current = self.enter_relaxed(device)?;
-        let access = Access::read_write(self.handle(device)?);
         // SAFETY: the handle is live, and the range is fresh.
         unsafe {
             let address = written(|address| self.api.cuMemAddressReserve(address, bytes, alignment, 0, 0))?;
             let reserved = undo(|| self.api.cuMemAddressFree(address, bytes));
-            self.api.cuMemMap(address, bytes, 0, handle, 0)?;
-            let mapped = undo(|| self.api.cuMemUnmap(address, bytes));
-            self.api.cuMemSetAccess(address, bytes, &access, 1)?;
-            ScopeGuard::into_inner(mapped);
+            self.attach_segment(RawSegment { device, id: handle }, bytes, device, address)?;
             ScopeGuard::into_inner(reserved);
-            self.peer_access.lock().note_mapped(address, bytes);
             Ok(address)
         }
     }
 
     pub(crate) unsafe fn unmap_handle(&self, address: Address, bytes: usize, device: Ordinal) -> Result<()> {
+        // SAFETY: the caller is done with the mapping.
+        unsafe {
+            self.detach(address, bytes, device).and_then(|()| self.free_addresses(bytes, device, address))
+        }
+    }
+
+    unsafe fn detach(&self, address: Address, bytes: usize, device: Ordinal) -> Result<()> {
         let _current = self.enter_relaxed(device)?;
         self.peer_access.lock().note_unmapped(address);
         // SAFETY: the caller is done with the mapping.
-        unsafe {
-            self.api.cuMemUnmap(address, bytes)?;
-            self.api.cuMemAddressFree(address, bytes)
-        }
+        unsafe { self.api.cuMemUnmap(address, bytes) }
     }
 
     pub(crate) unsafe fn release_handle(&self, handle: u64, device: Ordinal) -> Result<()> {
@@ -156,6 +155,47 @@ unsafe impl Heaps for Cuda {
     ) -> Result<()> {
         // SAFETY: the caller is done with the mapping.
         unsafe { self.unmap_handle(address, bytes, device) }
+    }
+
+    fn check_detach(&self, _: Ordinal) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn detach_segment(
+        &self,
+        _: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.detach(address, bytes, device) }
+    }
+
+    unsafe fn attach_segment(
+        &self,
+        segment: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        let access = Access::read_write(self.handle(device)?);
+        // SAFETY: the handle is live, and the range is reserved and empty.
+        unsafe {
+            self.api.cuMemMap(address, bytes, 0, segment.id, 0)?;
+            let mapped = undo(|| self.api.cuMemUnmap(address, bytes));
+            self.api.cuMemSetAccess(address, bytes, &access, 1)?;
+            ScopeGuard::into_inner(mapped);
+        }
+        self.peer_access.lock().note_mapped(address, bytes);
+        Ok(())
+    }
+
+    unsafe fn free_addresses(&self, bytes: usize, device: Ordinal, address: Address) -> Result<()> {
+        let _current = self.enter_relaxed(device)?;
+        // SAFETY: the range is reserved and empty.
+        unsafe { self.api.cuMemAddressFree(address, bytes) }
     }
 
     unsafe fn release_segment(&self, segment: RawSegment) -> Result<()> {

@@ -27,6 +27,7 @@ pub use crate::allocator::reclaim::Reclaim;
 pub use crate::buffer_basics;
 pub use crate::memory::symmetric::not_symmetric;
 pub use crate::stream::copy::{direction, overlap, require_equal_lengths};
+pub use crate::timeline::asleep::Asleep;
 pub use crate::timeline::doorbell::Doorbell;
 pub use crate::timeline::progress::Timeline;
 pub use crate::view::{Readable, Writable};

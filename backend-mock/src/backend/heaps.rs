@@ -188,6 +188,35 @@ unsafe impl Heaps for MockBackend {
         self.machine.lock().unmap_shareable(segment.id, device, address)
     }
 
+    fn check_detach(&self, _: Ordinal) -> Result<()> {
+        Ok(())
+    }
+
+    // The mock never hands an address out twice, so every address stays reserved.
+    unsafe fn detach_segment(
+        &self,
+        segment: RawSegment,
+        _: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        self.machine.lock().unmap_shareable(segment.id, device, address)
+    }
+
+    unsafe fn attach_segment(
+        &self,
+        segment: RawSegment,
+        bytes: usize,
+        device: Ordinal,
+        address: Address,
+    ) -> Result<()> {
+        self.place_segment(segment, bytes, device, Some(address)).map(drop)
+    }
+
+    unsafe fn free_addresses(&self, _: usize, _: Ordinal, _: Address) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn release_segment(&self, segment: RawSegment) -> Result<()> {
         self.machine.lock().release_shareable(segment.id, "segment")
     }

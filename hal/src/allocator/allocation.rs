@@ -173,6 +173,10 @@ impl Resource for Allocation {
         self.place
     }
 
+    fn lies_in(&self, segments: &[Address]) -> bool {
+        self.peers().is_some_and(|peers| segments.contains(&peers.offsets))
+    }
+
     fn is_scoped(&self) -> bool {
         matches!(self.origin, Origin::Scoped)
     }

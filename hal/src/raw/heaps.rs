@@ -90,6 +90,50 @@ pub unsafe trait Heaps {
         lacks("symmetric heaps")
     }
 
+    /// Refuses a device whose mappings cannot be [detached](Self::detach_segment).
+    fn check_detach(&self, _device: Ordinal) -> Result<()> {
+        lacks("way to free memory and keep its addresses")
+    }
+
+    /// As [`unmap_segment`](Self::unmap_segment), but the addresses stay reserved.
+    ///
+    /// # Safety
+    ///
+    /// As for that call. No work uses the addresses until a segment is attached there.
+    unsafe fn detach_segment(
+        &self,
+        _segment: RawSegment,
+        _bytes: usize,
+        _device: Ordinal,
+        _address: Address,
+    ) -> Result<()> {
+        lacks("way to free memory and keep its addresses")
+    }
+
+    /// As [`map_segment`](Self::map_segment), at addresses that were detached.
+    ///
+    /// # Safety
+    ///
+    /// The segment is live, and the other arguments repeat those of the detaching call.
+    unsafe fn attach_segment(
+        &self,
+        _segment: RawSegment,
+        _bytes: usize,
+        _device: Ordinal,
+        _address: Address,
+    ) -> Result<()> {
+        lacks("way to free memory and keep its addresses")
+    }
+
+    /// Gives up addresses that were detached.
+    ///
+    /// # Safety
+    ///
+    /// The arguments repeat those of the detaching call, and nothing has been attached since.
+    unsafe fn free_addresses(&self, _bytes: usize, _device: Ordinal, _address: Address) -> Result<()> {
+        lacks("way to free memory and keep its addresses")
+    }
+
     /// Gives up a segment that was created or imported.
     ///
     /// # Safety

@@ -146,12 +146,18 @@ layer! {
     }
     @unsafe Heaps {
         fn segment_granularity(device: Ordinal) -> Result<usize>;
+        fn check_detach(device: Ordinal) -> Result<()>;
         fn create_segment(device: Ordinal, bytes: usize, sharing: Sharing) -> Result<RawSegment>;
         unsafe fn retain_segment(device: Ordinal, address: Address, bytes: usize, sharing: Sharing)
             -> Result<(RawSegment, std::ops::Range<Address>)>;
         unsafe fn map_segment(segment: RawSegment, bytes: usize, device: Ordinal) -> Result<Address>;
         unsafe fn unmap_segment(segment: RawSegment, bytes: usize, device: Ordinal, address: Address)
             -> Result<()>;
+        unsafe fn detach_segment(segment: RawSegment, bytes: usize, device: Ordinal, address: Address)
+            -> Result<()>;
+        unsafe fn attach_segment(segment: RawSegment, bytes: usize, device: Ordinal, address: Address)
+            -> Result<()>;
+        unsafe fn free_addresses(bytes: usize, device: Ordinal, address: Address) -> Result<()>;
         unsafe fn release_segment(segment: RawSegment) -> Result<()>;
         unsafe fn export_segment(segment: RawSegment) -> Result<Exported>;
         unsafe fn import_segment(device: Ordinal, bytes: usize, exported: &Exported) -> Result<RawSegment>;

@@ -6,11 +6,14 @@ use std::sync::Arc;
 use symgpu_base::error::{Error, ErrorKind, Result};
 use symgpu_base::lock::{GRAPH, RankedMutex};
 
+use crate::allocator::allocation::Allocation;
 use crate::lifetime::held::Held;
+use crate::lifetime::resource::Resource;
 use crate::platform::Platform;
 use crate::raw::{Backend, RawEvent, RawGraph, Release};
 use crate::stream::queue::{Stream, during_capture};
 use crate::submit::usage::Usage;
+use crate::timeline::asleep::require_awake;
 use crate::timeline::recording::{Recorded, Recording};
 
 /// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
@@ -126,6 +129,11 @@ impl Stream {
                     format!("the graph was captured on device {}; replay it on a stream there", raw.device);
                 return Err(Error::invalid(cause));
             }
+            require_awake(self.platform(), |segments| {
+                let mut buffers =
+                    graph.0.recorded.kept.values().filter_map(|kept| kept.downcast_ref::<Allocation>());
+                buffers.any(|buffer| buffer.lies_in(segments))
+            })?;
             let mut usage = Usage::new();
             graph.0.recorded.add_to(usage.keep(&graph.0));
             // SAFETY: `usage` keeps the graph, which keeps what its work uses.

@@ -13,6 +13,7 @@ use crate::lifetime::held::Held;
 use crate::lifetime::resource::{Place, Resource};
 use crate::platform::Platform;
 use crate::raw::Ordinal;
+use crate::timeline::asleep::require_awake;
 use crate::timeline::doorbell::Doorbell;
 use crate::timeline::error_state::ErrorState;
 use crate::timeline::progress::Timeline;
@@ -154,8 +155,13 @@ impl<'a> Usage<'a> {
             }
         }
         for error_state in &self.error_states {
-            timeline.error_states.report(error_state)?;
+            error_state
+                .admit()
+                .or_else(|refusal| timeline.error_states.report(error_state).and(Err(refusal)))?;
         }
+        require_awake(&timeline.platform, |segments| {
+            !self.is_queued && self.kept.iter().any(|kept| kept.handle.resource().lies_in(segments))
+        })?;
         Ok(pinned)
     }
 }

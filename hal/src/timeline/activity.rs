@@ -41,6 +41,10 @@ impl Activity {
         timelines.push(Arc::downgrade(timeline));
     }
 
+    pub fn timelines(&self) -> Vec<Arc<Timeline>> {
+        self.timelines.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     fn all(&self, holds: impl Fn(&Timeline) -> bool) -> bool {
         self.timelines.lock().iter().filter_map(Weak::upgrade).all(|timeline| holds(&timeline))
     }

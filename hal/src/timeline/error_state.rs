@@ -20,6 +20,11 @@ pub trait ErrorState: Send + Sync {
         self.check()
     }
 
+    /// Why new work is refused: the failure, or a reason that passes and does not spoil earlier work.
+    fn admit(&self) -> Result<()> {
+        self.check()
+    }
+
     /// Whether its owner has been dropped. A stream then reports the failure once and works again.
     fn is_abandoned(&self) -> bool;
 

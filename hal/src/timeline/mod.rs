@@ -5,6 +5,7 @@
 //! know whether a number has passed.
 
 pub(crate) mod activity;
+pub(crate) mod asleep;
 pub(crate) mod back_pressure;
 pub(crate) mod doorbell;
 pub(crate) mod error_state;

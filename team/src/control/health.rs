@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use symgpu_hal::extend::ErrorState;
+use symgpu_hal::internal::Asleep;
 use symgpu_hal::{Error, ErrorKind, Result};
 
 use crate::control::block::{Control, PeerState, load_bytes, store_bytes};
@@ -48,13 +49,14 @@ pub(crate) struct Health {
     pub process: Process,
     timeout_ns: AtomicU64,
     abandoned: AtomicBool,
+    asleep: AtomicBool,
     failing: Mutex<()>,
     failure: OnceLock<Error>,
 }
 
 impl Health {
     pub fn new(control: Arc<Control>, rank: usize, names: Vec<usize>, timeout: Duration) -> Arc<Self> {
-        let (timeout_ns, abandoned, failing, failure) = Default::default();
+        let (timeout_ns, abandoned, asleep, failing, failure) = Default::default();
         let health = Self {
             control,
             rank,
@@ -62,6 +64,7 @@ impl Health {
             process: Process::current(),
             timeout_ns,
             abandoned,
+            asleep,
             failing,
             failure,
         };
@@ -110,6 +113,15 @@ impl Health {
             Some(timeout) => nanoseconds(timeout) | OWN_TIMEOUT,
             None => self.timeout_ns.load(Ordering::Relaxed),
         }
+    }
+
+    pub fn set_asleep(&self, is_asleep: bool) {
+        self.asleep.store(is_asleep, Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn require_awake(&self) -> Result<()> {
+        if self.asleep.load(Ordering::Relaxed) { Err(Asleep::refusal()) } else { Ok(()) }
     }
 
     pub fn abandon(&self) {
@@ -223,6 +235,10 @@ impl ErrorState for Health {
 
     fn peek(&self) -> Result<()> {
         self.peek()
+    }
+
+    fn admit(&self) -> Result<()> {
+        self.check().and_then(|()| self.require_awake())
     }
 
     fn is_abandoned(&self) -> bool {

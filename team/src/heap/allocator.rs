@@ -122,6 +122,11 @@ impl AllocatorState {
         })
     }
 
+    /// The place, the address and the size of each live block, in the order of their places.
+    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = (u64, Address, usize)> {
+        self.live.iter().map(|(&place, live)| (place, live.address, live.bytes))
+    }
+
     /// How many segments there are, registered buffers included.
     pub(crate) fn segment_count(&self) -> usize {
         self.slots.iter().filter(|slot| slot.bytes > 0).count()

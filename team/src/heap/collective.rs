@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
 
+use parking_lot::Mutex;
 use symgpu_hal::extend::{ErrorState, Held, Usage};
 use symgpu_hal::internal::{PlatformInternals, ViewInternals, not_symmetric, size_in_bytes};
 use symgpu_hal::raw::ALIGNMENT;
@@ -19,8 +20,10 @@ use crate::errors::{require_equal, unreadable};
 use crate::heap::buffer::{Block, SymmetricBuffer};
 use crate::heap::eviction::Allocator;
 use crate::heap::free_list::{MAX_BYTES, MAX_SEGMENTS, offset_of, place, segment_of};
+use crate::heap::mapping::{Attachment, MemoryWait};
 use crate::heap::membership::Membership;
-use crate::heap::segment::{Attachment, MemoryWait, PAGE, Segment, SegmentFactory};
+use crate::heap::segment::{PAGE, Segment, SegmentFactory};
+use crate::heap::sleep::Saved;
 
 const MAX_ALIGN: usize = 2 << 20;
 /// The heap doubles until its segments have this size.
@@ -28,7 +31,7 @@ const MAX_GROWTH: usize = 256 << 20;
 /// The offset that makes a retired place stand for the eviction of its segment. No block has it.
 const EVICTED: usize = MAX_BYTES;
 /// How long a trim waits for a driver that frees nothing while a kernel waits.
-const TRIM_TIMEOUT: Duration = Duration::from_millis(500);
+pub(super) const TRIM_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How to allocate a symmetric buffer. See [`Team::alloc_with`](crate::Team::alloc_with). All ranks pass the same options.
 #[derive(Clone, Copy, Debug, Default)]
@@ -167,10 +170,12 @@ pub(crate) struct Heap {
     pub membership: Held<Membership>,
     /// Whether some rank's backend checks programs.
     pub inspected: bool,
+    /// What the blocks hold, while the team is asleep.
+    pub saved: Mutex<Saved>,
 }
 
 impl Heap {
-    fn platform(&self) -> &Platform {
+    pub(super) fn platform(&self) -> &Platform {
         self.factory.service.platform()
     }
 
@@ -286,7 +291,7 @@ impl Heap {
         std::ptr::eq::<Membership>(&*block.membership, &*self.membership)
     }
 
-    fn release_free_segments(&self, call: &Call<'_>) -> Result<usize> {
+    pub(super) fn release_free_segments(&self, call: &Call<'_>) -> Result<usize> {
         let released = self.allocator.lock().trim(false);
         if released > 0 {
             // The memory is free only when every rank has let go of it.
@@ -299,6 +304,15 @@ impl Heap {
 
     /// Exchanges requests and retired blocks, and returns the length that the ranks agree on.
     fn exchange_requests(&self, call: &Call<'_>, request: Result<Request>, element: &str) -> Result<usize> {
+        self.exchange(call, self.membership.health.require_awake().and(request), element)
+    }
+
+    /// Exchanges only the retired blocks, which a heap that is asleep can do too.
+    pub(super) fn exchange_retired(&self, call: &Call<'_>) -> Result<()> {
+        self.exchange(call, Ok(Request::default()), "").map(drop)
+    }
+
+    fn exchange(&self, call: &Call<'_>, request: Result<Request>, element: &str) -> Result<usize> {
         let retired = &self.membership.retired;
         self.platform().collect();
         let evictions = std::mem::take(&mut self.allocator.lock().evictions);

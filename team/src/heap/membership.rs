@@ -20,6 +20,8 @@ pub(crate) struct Membership {
     /// The places of blocks that this rank is done with, and has not told the others of.
     pub retired: Mutex<Vec<u64>>,
     pub watchdog: Watchdog,
+    /// Each [`KeepAlive`] has a clone, which counts them.
+    pub dma_proxies: Arc<()>,
 }
 
 impl Drop for Membership {
@@ -32,6 +34,7 @@ impl Drop for Membership {
 #[derive(Clone)]
 pub(crate) struct KeepAlive {
     pub membership: Held<Membership>,
+    pub _counted: Arc<()>,
     pub allocator: Arc<Allocator>,
 }
 

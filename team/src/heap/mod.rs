@@ -6,6 +6,8 @@ pub(crate) mod collective;
 pub(crate) mod eviction;
 pub(crate) mod free_list;
 pub(crate) mod interconnect;
+pub(crate) mod mapping;
 pub(crate) mod membership;
 pub(crate) mod registered;
 pub(crate) mod segment;
+pub(crate) mod sleep;

@@ -14,10 +14,11 @@ use symgpu_hal::raw::{ALIGNMENT, Address, Role, Sharing, Wait};
 use symgpu_hal::{Error, Result, View};
 
 use crate::bootstrap::mesh::Mesh;
-use crate::control::agreement::{Call, IpcHandle};
+use crate::control::agreement::Call;
 use crate::control::block::PeerState;
 use crate::control::health::Health;
-use crate::heap::segment::{Copies, Mapping, Physical, Segment, SegmentFactory, explain};
+use crate::heap::mapping::{Backing, Mapping};
+use crate::heap::segment::{Copies, Segment, SegmentFactory, explain};
 use crate::options::NodeTransport;
 
 /// One rank's part of a registration.
@@ -51,22 +52,20 @@ impl SegmentFactory {
             |rank: usize| roster.shares_process(rank) && roster.members[rank].device == device.info().uuid;
         let exposed =
             view.clone().and_then(|view| self.expose(call, view, (0..roster.members.len()).all(is_near)));
-        let (extent, physical) =
-            exposed.map_or_else(|error| (Err(error), None), |(extent, physical)| (Ok(extent), physical));
+        let (extent, backing) =
+            exposed.map_or_else(|error| (Err(error), None), |(extent, backing)| (Ok(extent), backing));
         let extents = call.gather(extent)?;
-        let handles = call.share(Ok(physical), Physical::export)?;
+        let handles = call.share(Ok(backing), Backing::export)?;
 
         let mut mappings = Vec::new();
         let start = |(peer, (handle, extent)): (usize, (_, &Extent))| {
-            let physical = match handle {
+            let backing = match handle {
                 _ if is_near(peer) => return Ok(extent.address),
                 None => return Ok(0),
-                Some(IpcHandle::Local(physical)) => Ok(physical),
-                Some(IpcHandle::Remote(exported)) => {
-                    Physical::import(device, extent.physical_bytes, &exported)
-                }
+                Some(handle) => Backing::of_peer(handle, device, extent.physical_bytes),
             };
-            let mapping = physical.and_then(|physical| Mapping::new(physical, device));
+            let mapping = backing
+                .and_then(|backing| Mapping::new(backing, extent.physical_bytes, device, Arc::default()));
             let mapping =
                 mapping.map_err(|error| explain(&format!("cannot map the buffer of rank {peer}"), &error))?;
             let start = mapping.address + extent.offset;
@@ -94,7 +93,7 @@ impl SegmentFactory {
         call: &Call<'_>,
         view: View<'_, u8>,
         is_reachable: bool,
-    ) -> Result<(Extent, Option<Arc<Physical>>)> {
+    ) -> Result<(Extent, Option<Arc<Backing>>)> {
         let (device, address, bytes) = (self.service.device(), view.address(), view.len());
         if self.interconnect.transport == NodeTransport::Host {
             return Err(Error::unsupported(format!(
@@ -123,11 +122,10 @@ impl SegmentFactory {
         }
         let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
         // SAFETY: the view is live memory of this device.
-        let (raw, range) =
-            unsafe { device.platform().backend().retain_segment(device.ordinal(), address, bytes, sharing) }?;
+        let (backing, range) = unsafe { Backing::retain(device, address, bytes, sharing) }?;
         let physical_bytes = (range.end - range.start) as usize;
         let extent = Extent { address, bytes, offset: address - range.start, physical_bytes };
-        Ok((extent, Some(Physical::new(device.platform(), raw, physical_bytes))))
+        Ok((extent, Some(backing)))
     }
 }
 

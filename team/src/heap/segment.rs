@@ -1,113 +1,24 @@
 //! Memory of one size on every rank, which all ranks map.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use symgpu_hal::extend::{ErrorState, SymmetricHandle, Usage};
-use symgpu_hal::internal::{DeviceInternals, EventInternals, PlatformInternals, StreamInternals};
-use symgpu_hal::raw::{Address, Exported, Pattern, RawSegment, Release, Sharing};
-use symgpu_hal::{AsView, Buffer, Device, Error, NoGrowth, Platform, Result, Stream};
+use symgpu_hal::internal::{Asleep, EventInternals, StreamInternals};
+use symgpu_hal::raw::{Address, Exported, Pattern, Sharing};
+use symgpu_hal::{AsView, Buffer, Device, Error, NoGrowth, Result, Stream};
 
 use crate::control::agreement::{Call, IpcHandle};
 use crate::control::health::Health;
 use crate::control::shared_memory::SharedMemory;
 use crate::heap::interconnect::Interconnect;
+use crate::heap::mapping::{Attachment, Backing, Mapping, MemoryWait};
 use crate::heap::registered::Registration;
 use crate::options::NodeTransport;
 
 /// The alignment that every backend gives a mapping.
 pub(crate) const PAGE: usize = 4096;
-
-/// What an [`Arena`](super::collective::Arena) adds to a segment.
-pub(crate) struct Attachment {
-    /// The hardware multicast address of the segment's start.
-    pub multicast: Address,
-    pub _binding: Box<dyn Any + Send + Sync>,
-}
-
-/// The backend's handle of a segment. Frees run in no fixed order, so one that needs the handle keeps this.
-pub(crate) struct Backing {
-    platform: Platform,
-    pub raw: RawSegment,
-}
-
-/// A segment that was created or imported.
-pub(super) struct Physical {
-    backing: Arc<Backing>,
-    bytes: usize,
-    attachment: OnceLock<Attachment>,
-}
-
-impl Physical {
-    pub fn new(platform: &Platform, raw: RawSegment, bytes: usize) -> Arc<Self> {
-        let backing = Arc::new(Backing { platform: platform.clone(), raw });
-        Arc::new(Self { backing, bytes, attachment: OnceLock::new() })
-    }
-
-    pub fn export(&self) -> Result<Exported> {
-        // SAFETY: the backing keeps the segment.
-        unsafe { self.backing.platform.backend().export_segment(self.backing.raw) }
-    }
-
-    pub fn import(device: &Device, bytes: usize, exported: &Exported) -> Result<Arc<Self>> {
-        // SAFETY: the ranks have agreed on the backend and on the size.
-        let raw = unsafe { device.platform().backend().import_segment(device.ordinal(), bytes, exported) }?;
-        Ok(Self::new(device.platform(), raw, bytes))
-    }
-}
-
-pub(super) struct Mapping {
-    physical: Arc<Physical>,
-    device: usize,
-    pub address: Address,
-}
-
-impl Mapping {
-    pub fn new(physical: Arc<Physical>, device: &Device) -> Result<Arc<Self>> {
-        let device = device.ordinal();
-        // SAFETY: `physical` keeps the segment, and has its size.
-        let address = unsafe {
-            physical.backing.platform.backend().map_segment(physical.backing.raw, physical.bytes, device)
-        }?;
-        Ok(Arc::new(Self { physical, device, address }))
-    }
-
-    fn create(device: &Device, bytes: usize, sharing: Sharing, wait: MemoryWait) -> Result<Arc<Self>> {
-        let platform = device.platform();
-        let create = || platform.backend().create_segment(device.ordinal(), bytes, sharing);
-        let raw =
-            device.with_reclaim(bytes, bytes.saturating_sub(wait.free_in_heap).max(1), wait.timeout, create);
-        Self::new(Physical::new(platform, raw?, bytes), device)
-    }
-
-    fn of_peer(handle: IpcHandle<Self>, device: &Device, bytes: usize) -> Result<Arc<Self>> {
-        match handle {
-            IpcHandle::Local(mapping) if mapping.device == device.ordinal() => Ok(mapping),
-            IpcHandle::Local(mapping) => Self::new(mapping.physical.clone(), device),
-            IpcHandle::Remote(exported) => Self::new(Physical::import(device, bytes, &exported)?, device),
-        }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        let (physical, device, address) = (self.physical.clone(), self.device, self.address);
-        self.physical.backing.platform.release(Release::Segment, device, move |backend| {
-            // SAFETY: work that uses a mapping keeps its `Segment`.
-            unsafe { backend.unmap_segment(physical.backing.raw, physical.bytes, device, address) }
-        });
-    }
-}
-
-impl Drop for Backing {
-    fn drop(&mut self) {
-        let raw = self.raw;
-        // SAFETY: each mapping and binding kept this until it was undone.
-        self.platform
-            .release(Release::Segment, raw.device, move |backend| unsafe { backend.release_segment(raw) });
-    }
-}
 
 pub(super) fn explain(what: &str, error: &Error) -> Error {
     Error::new(error.kind(), format!("{what}: {}", error.cause())).with_code_of(error)
@@ -175,15 +86,9 @@ pub(crate) struct Segment {
     bytes: usize,
     /// The address of the atomic lock or zero, and then `Symmetric::peer_offsets` of the device header.
     table: Buffer<u64>,
+    /// Set while the team is asleep.
+    pub asleep: Mutex<Option<Asleep>>,
     atomic_lock: Option<Arc<Buffer<u64>>>,
-}
-
-/// How long a new segment waits for memory that is on its way back, if the device has none. The default is not at all.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct MemoryWait {
-    pub timeout: Duration,
-    /// With these bytes, less than a whole segment coming free may be enough for the caller.
-    pub free_in_heap: usize,
 }
 
 /// What it takes to make segments on one rank.
@@ -215,8 +120,10 @@ impl SegmentFactory {
         let copies = if self.interconnect.transport == NodeTransport::Host {
             host_copies(call, device, whole)?.map(Copies::Host)
         } else {
-            let export = |own: &Mapping| own.physical.export();
-            let create = || Mapping::create(device, whole, sharing, wait);
+            let export = |own: &Mapping| own.backing()?.export();
+            let create = || {
+                Mapping::new(Backing::create(device, whole, sharing, wait)?, whole, device, Arc::default())
+            };
             exchange(call, whole, create, export, |peer| Mapping::of_peer(peer, device, whole))?
                 .map(Copies::Device)
         };
@@ -252,8 +159,23 @@ impl SegmentFactory {
             rank,
             bytes,
             table,
+            asleep: Mutex::default(),
             atomic_lock: self.atomic_lock.clone(),
         })
+    }
+
+    /// Gives each rank's copy of a detached segment new memory.
+    pub fn attach(&self, call: &Call<'_>, segment: &Segment) -> Result<()> {
+        let (device, mappings) = (self.service.device(), segment.detachable_mappings());
+        let bytes = mappings[segment.rank].bytes;
+        let sharing = if call.roster().is_one_process() { Sharing::Process } else { Sharing::Machine };
+        let wait = MemoryWait { timeout: self.health.timeout() / 2, free_in_heap: 0 };
+        let create = || Backing::create(device, bytes, sharing, wait);
+        let backings =
+            exchange(call, bytes, create, Backing::export, |peer| Backing::of_peer(peer, device, bytes))?;
+        call.agree(backings.and_then(|backings| {
+            mappings.iter().zip(backings).try_for_each(|(mapping, backing)| mapping.attach(backing))
+        }))
     }
 
     pub fn upload(&self, row: &[u64]) -> Result<Buffer<u64>> {
@@ -289,16 +211,24 @@ impl Segment {
     }
 
     #[inline]
-    fn own_device_memory(&self) -> Option<&Physical> {
+    fn own_device_memory(&self) -> Option<&Mapping> {
         match &self.copies {
-            Copies::Device(copies) => Some(&copies[self.rank].physical),
+            Copies::Device(copies) => Some(&copies[self.rank]),
             Copies::Host(_) | Copies::Registered(_) => None,
         }
     }
 
     /// The backend's handle of this rank's copy, unless that is in host memory.
-    pub fn backing(&self) -> Option<&Arc<Backing>> {
-        self.own_device_memory().map(|own| &own.backing)
+    pub fn backing(&self) -> Option<Arc<Backing>> {
+        self.own_device_memory()?.backing().ok()
+    }
+
+    /// The mappings that lose their memory while the team is asleep.
+    pub(super) fn detachable_mappings(&self) -> &[Arc<Mapping>] {
+        match &self.copies {
+            Copies::Device(copies) if self.attachment().is_none() => copies,
+            _ => &[],
+        }
     }
 
     pub(crate) fn attach(&self, attachment: Attachment) {

@@ -8,7 +8,8 @@ use symgpu_hal::{Error, Platform, Result};
 
 use crate::control::agreement::{Call, IpcHandle};
 use crate::heap::collective::Arena;
-use crate::heap::segment::{Attachment, Backing, Segment};
+use crate::heap::mapping::{Attachment, Backing};
+use crate::heap::segment::Segment;
 use crate::multicast::keep_alive::KeptForPeers;
 use crate::options::NodeTransport;
 use crate::team::handle::Team;
@@ -92,7 +93,7 @@ impl Arena for Hardware<'_> {
         // Binding and mapping block until every device is added, so nobody goes on unless all have been.
         let group = call.agree(self.join(handles.into_iter().next().flatten()))?;
         let backing = segment.backing().ok_or_else(in_host_memory);
-        let binding = call.agree(backing.and_then(|backing| Binding::new(group, backing.clone(), bytes)))?;
+        let binding = call.agree(backing.and_then(|backing| Binding::new(group, backing, bytes)))?;
         let multicast = binding.address.unwrap_or(0);
         Ok(Attachment { multicast, _binding: Box::new(KeptForPeers::new(team, binding)) })
     }

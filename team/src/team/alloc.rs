@@ -94,6 +94,25 @@ impl Team {
         self.collective("Team::trim", |call| self.0.heap.trim(call))
     }
 
+    /// Gives the heap's device memory back to the driver and keeps its addresses, and returns how many bytes that
+    /// was on this rank. Collective.
+    ///
+    /// It first waits for all work that this process has queued, and saves the buffers in host memory. Until
+    /// [`wake`](Self::wake), work on the team or its buffers is refused, but calls between hosts and splits work.
+    /// Another library's graph that holds such work must not be launched meanwhile.
+    #[track_caller]
+    pub fn sleep(&self) -> Result<usize> {
+        self.collective("Team::sleep", |call| self.0.heap.sleep(call))
+    }
+
+    /// Takes memory again after [`sleep`](Self::sleep). Buffers, communicators and graphs are as they were. Collective.
+    ///
+    /// After an error such as `OutOfMemory` the team is still asleep, and the call can be repeated.
+    #[track_caller]
+    pub fn wake(&self) -> Result<()> {
+        self.collective("Team::wake", |call| self.0.heap.wake(call))
+    }
+
     /// How large the heap is, and how much of it is in use.
     pub fn heap_usage(&self) -> HeapUsage {
         self.0.heap.allocator.lock().usage

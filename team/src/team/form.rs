@@ -115,7 +115,7 @@ impl TeamBuilder<'_, '_> {
         Ok(Team(
             Arc::new(Rank {
                 hosts,
-                heap: Heap { factory, allocator, membership, inspected },
+                heap: Heap { factory, saved: Mutex::default(), allocator, membership, inspected },
                 error_state: health,
                 barriers: Serial::new(),
                 survivor_calls: Default::default(),

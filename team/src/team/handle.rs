@@ -231,7 +231,11 @@ impl Team {
     }
 
     pub(crate) fn keep_alive(&self) -> KeepAlive {
-        KeepAlive { membership: self.0.heap.membership.clone(), allocator: self.0.heap.allocator.clone() }
+        KeepAlive {
+            _counted: self.0.heap.membership.dma_proxies.clone(),
+            membership: self.0.heap.membership.clone(),
+            allocator: self.0.heap.allocator.clone(),
+        }
     }
 
     #[inline]

@@ -10,8 +10,9 @@ use symgpu_hal::{Result, Stream};
 use crate::control::agreement::{Call, HostCollectives};
 use crate::failure::watchdog::Watchdog;
 use crate::heap::interconnect::{Interconnect, test_peer_access};
+use crate::heap::mapping::MemoryWait;
 use crate::heap::membership::Membership;
-use crate::heap::segment::{MemoryWait, PAGE, Segment, SegmentFactory};
+use crate::heap::segment::{PAGE, Segment, SegmentFactory};
 use crate::options::{NodeTransport, TeamOptions};
 use crate::team::extend::TeamHandle;
 
@@ -42,7 +43,13 @@ pub(crate) fn initialise(
         })?;
         let Interconnect { transport, reason, native_atomics, .. } = &factory.interconnect;
         tracing::debug!(%transport, reason, native_atomics, "the team has formed");
-        let membership = Membership { health: health.clone(), state, retired: Mutex::default(), watchdog };
+        let membership = Membership {
+            health: health.clone(),
+            state,
+            retired: Mutex::default(),
+            dma_proxies: Arc::default(),
+            watchdog,
+        };
         Ok((factory, Held::new(&health.control.platform, membership)))
     });
     initialised.inspect_err(|_| health.abandon())

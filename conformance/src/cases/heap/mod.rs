@@ -1,6 +1,7 @@
 //! The cases of `docs/contract/heap.md`.
 
 mod registered;
+mod sleep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -29,6 +30,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(8, different_buffers_in_a_collective_are_an_error).ranks(2),
     ];
     cases.extend(registered::cases());
+    cases.extend(sleep::cases());
     cases
 }
 
