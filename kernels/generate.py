@@ -81,6 +81,8 @@ def tidied(ptx: str) -> str:
     ptx = re.sub(r'\.pragma "used_bytes_mask \w+";', "", ptx).replace(" \t", " ")
     constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.* = .*;\n", re.MULTILINE)
     used = constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
+    # NVRTC numbers calls across all that a process compiles, so these comments would depend on the other files.
+    used = re.sub(r" // callseq [\d, ]+$", "", used, flags=re.MULTILINE)
     noise = ("", "// begin inline asm", "// end inline asm")
     return "".join(f"{line}\n" for line in used.splitlines() if line.strip() not in noise)
 
