@@ -3,6 +3,7 @@
 
 #include "symgpu/platform.cuh"
 #include "symgpu/element.cuh"
+#include "symgpu/reduce.cuh"
 #include "symgpu/memory.cuh"
 #include "symgpu/team.cuh"
 #include "symgpu/signal.cuh"

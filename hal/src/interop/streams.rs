@@ -43,17 +43,31 @@ impl Stream {
     /// The memory of `uses` lives until that work is done, or as long as the graph that captures it.
     #[track_caller]
     pub fn with_native<R>(&self, uses: &[&dyn Argument], body: impl FnOnce(u64) -> R) -> Result<R> {
+        self.with_native_arguments(uses, |native, _| body(native))
+    }
+
+    /// As [`with_native`](Self::with_native), for a kernel that `body` launches itself, as with `<<<>>>`.
+    ///
+    /// `body` also gets the bytes of each parameter, as [`launch`](Self::launch) would pass them. They may be
+    /// unaligned, and are valid only for the work that `body` queues on this stream. A team's failure reaches
+    /// whoever waits for that work. The list is empty if the parameters pass the 4 KiB that a kernel takes.
+    #[track_caller]
+    pub fn with_native_arguments<R>(
+        &self,
+        uses: &[&dyn Argument],
+        body: impl FnOnce(u64, &[&[u8]]) -> R,
+    ) -> Result<R> {
         let mut gathered = Arguments::default();
         self.platform().call("Stream::with_native", || {
             uses.iter().try_for_each(|used| used.append_to(&mut gathered))?;
             self.timeline().expose()?;
             self.note(gathered.usage())
         })?;
-        let usage = &*gathered.usage();
+        let (usage, parameters) = gathered.usage_and_parameters();
         // The stream is not locked meanwhile, so `body` may use it.
         let note = || self.note(usage).inspect_err(|_| self.keep_for_queued(usage));
         let after = || self.platform().call("Stream::with_native", note);
-        finally(|| Ok(body(self.timeline().raw.id)), after)
+        finally(|| Ok(body(self.timeline().raw.id, &parameters)), after)
     }
 
     /// Holds this stream's later work until another library's event is reached.

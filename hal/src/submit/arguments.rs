@@ -91,6 +91,15 @@ impl<'a> Arguments<'a> {
         let bytes = unsafe { self.bytes.get(..self.len).ok_or(self.len)?.assume_init_ref() };
         Ok((RawArguments { bytes, fields: &self.fields }, &self.usage))
     }
+
+    /// The bytes of each parameter, or none if together they are more than a kernel takes.
+    pub(crate) fn usage_and_parameters(&self) -> (&Usage<'a>, Vec<&[u8]>) {
+        let split = |(raw, _): (_, _)| {
+            let RawArguments { bytes, fields } = raw;
+            fields.iter().map(|field| &bytes[field.clone()]).collect()
+        };
+        (&self.usage, self.parts().map(split).unwrap_or_default())
+    }
 }
 
 /// A `#[repr(C)]` struct or an array, passed as one parameter.

@@ -8,11 +8,32 @@ namespace symgpu {
 enum class Type : u8 { F16, BF16, F32, F64, I8, U8, I32, U32, I64, U64 };
 enum class Operation : u8 { Sum, Mean, Product, Min, Max };
 
-struct F16 {
+template <class T>
+struct Element;
+
+// What F16 and BF16 share. Each converts to and from float as CUDA's types do, so its arithmetic is done in float.
+template <class T>
+struct Half {
   u16 bits;
+
+  Half() = default;
+  SYMGPU_FN Half(float value) : bits(u16(Element<T>::narrow(value))) {}
+  SYMGPU_FN Half(double value) : Half(float(value)) {}
+  // A u16 gives the bits. Another integer could mean the bits or the value, so it does not compile.
+  SYMGPU_FN Half(u16 bits) : bits(bits) {}
+
+  SYMGPU_FN operator float() const { return Element<T>::widen(bits); }
+  SYMGPU_FN T& operator+=(float other) { return static_cast<T&>(*this) = float(*this) + other; }
+  SYMGPU_FN T& operator-=(float other) { return static_cast<T&>(*this) = float(*this) - other; }
+  SYMGPU_FN T& operator*=(float other) { return static_cast<T&>(*this) = float(*this) * other; }
+  SYMGPU_FN T& operator/=(float other) { return static_cast<T&>(*this) = float(*this) / other; }
 };
-struct BF16 {
-  u16 bits;
+
+struct F16 : Half<F16> {
+  using Half::Half;
+};
+struct BF16 : Half<BF16> {
+  using Half::Half;
 };
 
 // `Element<T>` converts between the bits of a T and `Wide`, the type that it accumulates in.
@@ -23,8 +44,6 @@ struct Integer {
   static SYMGPU_FN u64 narrow(W value) { return u64(value) & ~u64(0) >> (64 - 8 * sizeof(T)); }
 };
 
-template <class T>
-struct Element;
 template <>
 struct Element<i8> : Integer<i8, i32> {};
 template <>

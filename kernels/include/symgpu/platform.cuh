@@ -127,6 +127,18 @@ SYMGPU_FN u64 shuffle(u64 value, u32 from, LaneMask lanes = ALL_LANES) {
   return u64(shuffle(u32(value >> 32), from, lanes)) << 32 | shuffle(u32(value), from, lanes);
 }
 
+// The same for any other type of 2, 4 or 8 bytes, such as a float.
+template <class T>
+SYMGPU_FN T shuffle(T value, u32 from, LaneMask lanes = ALL_LANES) {
+  if constexpr (sizeof(T) == 8) {
+    return bit_cast<T>(shuffle(bit_cast<u64>(value), from, lanes));
+  } else if constexpr (sizeof(T) == 4) {
+    return bit_cast<T>(shuffle(bit_cast<u32>(value), from, lanes));
+  } else {
+    return bit_cast<T>(u16(shuffle(u32(bit_cast<u16>(value)), from, lanes)));
+  }
+}
+
 // `__syncthreads` that also tells every thread whether all of them passed true.
 SYMGPU_FN bool sync_block_all(bool vote) {
 #if defined(__clang__) && !SYMGPU_HIP

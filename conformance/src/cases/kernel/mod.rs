@@ -1,5 +1,6 @@
 //! The cases of `docs/contract/kernel.md`.
 
+mod header;
 mod launching;
 mod loading;
 pub(super) mod probes;
@@ -7,5 +8,5 @@ pub(super) mod probes;
 use crate::author::*;
 
 pub(super) fn cases() -> Vec<Case> {
-    [launching::cases(), loading::cases()].concat()
+    [launching::cases(), loading::cases(), header::cases()].concat()
 }

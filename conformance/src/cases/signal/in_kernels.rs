@@ -10,6 +10,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_team!(11, remote_atomics_lose_no_update).ranks(3),
         on_team!(12, grids_meet_within_and_across_ranks).ranks(2),
         on_team!(13, a_bad_peer_in_a_kernel_fails_the_team).ranks(2),
+        on_team!(14, another_librarys_launch_gets_the_teams_arguments).ranks(2),
     ]
 }
 
@@ -135,4 +136,28 @@ fn a_bad_peer_in_a_kernel_fails_the_team(cx: &Context, team: Team) -> Verdict {
     met.fails_with(ErrorKind::InvalidArgument)?.mentions(&["rank 1", "peer 2"])?;
     drop(team);
     expect_same(&stream.download(&cells)?, &[0])
+}
+
+fn another_librarys_launch_gets_the_teams_arguments(cx: &Context, team: Team) -> Verdict {
+    if !team.has_native_atomics() {
+        return skip("its kernel adds to a peer's word");
+    }
+    let (stream, put_to, cells) = (cx.stream()?, kernel(&team, "put_to")?, team.zeros::<u64>(1)?);
+    // Plain values tell the stream nothing of the team, just as a launch with `<<<>>>` does not.
+    let launch = |peer: u32| {
+        stream.with_native_arguments(&[&team, &cells.symmetric()], |_, parameters| {
+            let team = ByValue(bytemuck::pod_read_unaligned::<[u64; 5]>(parameters[0]));
+            let cells = ByValue(bytemuck::pod_read_unaligned::<[u64; 2]>(parameters[1]));
+            // SAFETY: the values are the kernel's parameters, and the header checks the peer.
+            unsafe { stream.launch(&put_to, Launch::new(1, 1), &[&team, &cells, &peer]) }
+        })?
+    };
+    launch(1 - team.rank() as u32)?;
+    team.barrier(&stream)?;
+    expect_same(&stream.download(&cells)?, &[3])?;
+    team.host_barrier()?;
+    launch(2)
+        .and_then(|()| stream.synchronize())
+        .fails_with(ErrorKind::InvalidArgument)?
+        .mentions(&["peer 2"])
 }

@@ -1,0 +1,51 @@
+// Reductions over a warp and over a block, of 32 and 64-bit integers, float and double.
+//
+// The order of the steps depends only on the block's shape, and every thread gets the same bits.
+#pragma once
+
+#include "symgpu/element.cuh"
+
+namespace symgpu {
+
+namespace reduce_detail {
+
+// Combines the values of the first `count` lanes in a tree. All lanes of the warp call it.
+template <class T>
+SYMGPU_FN T over_lanes(Operation operation, T value, u32 count) {
+  LaneMask lanes = warp_lanes();
+  u32 lane = lane_index();
+  for (u32 step = WARP_SIZE / 2; step > 0; step /= 2) {
+    bool has_partner = lane + step < count;
+    T other = shuffle(value, has_partner ? lane + step : lane, lanes);
+    if (has_partner) value = combine(operation, value, other);
+  }
+  return shuffle(value, 0, lanes);
+}
+
+SYMGPU_FN u32 lanes_in_warp() { return lesser(thread_count() - warp_index() * WARP_SIZE, WARP_SIZE); }
+
+}  // namespace reduce_detail
+
+// The reduction of `value` over this warp. All its lanes call it; a block's last warp may have fewer.
+template <class T>
+SYMGPU_FN T warp_reduce(Operation operation, T value) {
+  u32 count = reduce_detail::lanes_in_warp();
+  value = reduce_detail::over_lanes(operation, value, count);
+  return operation == Operation::Mean ? value / T(count) : value;
+}
+
+// The reduction of `value` over this block. All its threads call it, and it synchronises them.
+template <class T>
+SYMGPU_FN T block_reduce(Operation operation, T value) {
+  __shared__ T of_warp[1024 / WARP_SIZE];
+  value = reduce_detail::over_lanes(operation, value, reduce_detail::lanes_in_warp());
+  if (lane_index() == 0) of_warp[warp_index()] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (u32 warp = 1; warp * WARP_SIZE < thread_count(); ++warp) value = combine(operation, value, of_warp[warp]);
+  // The next call writes the same array.
+  __syncthreads();
+  return operation == Operation::Mean ? value / T(thread_count()) : value;
+}
+
+}  // namespace symgpu
