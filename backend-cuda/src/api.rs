@@ -126,6 +126,7 @@ symgpu_driver::function_table! {
 
         fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
         fn cuCtxGetCurrent(context: *mut CUcontext);
+        fn cuCtxGetDevice(device: *mut CUdevice);
         fn cuCtxSetCurrent(context: CUcontext);
         fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
         fn cuCtxGetLimit(value: *mut usize, limit: u32);

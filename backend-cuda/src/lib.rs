@@ -136,6 +136,17 @@ unsafe impl Backend for Cuda {
         self.keep_pools_ahead(device, quiet)
     }
 
+    fn current_device(&self) -> Result<Ordinal> {
+        // SAFETY: the calls only write their results.
+        unsafe {
+            if written(|context| self.api.cuCtxGetCurrent(context))?.is_null() {
+                return Ok(0);
+            }
+            let handle = written(|handle| self.api.cuCtxGetDevice(handle))?;
+            Ok((0..self.device_count()).find(|&device| self.handle(device) == Ok(handle)).unwrap_or(0))
+        }
+    }
+
     fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {
         self.describe(device)
     }

@@ -110,6 +110,10 @@ unsafe impl Streams for Cuda {
         unsafe { self.api.cuStreamBatchMemOp_v2(stream.id as _, batch.len() as u32, batch.as_mut_ptr(), 0) }
     }
 
+    fn is_per_thread_stream(&self, native: u64) -> bool {
+        native == PER_THREAD_STREAM
+    }
+
     unsafe fn adopt_stream(&self, device: Ordinal, native: u64) -> Result<RawStream> {
         if native == PER_THREAD_STREAM {
             return Err(Error::invalid(

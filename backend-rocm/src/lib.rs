@@ -135,6 +135,12 @@ unsafe impl Backend for Rocm {
         self.devices.len()
     }
 
+    fn current_device(&self) -> Result<Ordinal> {
+        // SAFETY: the call only writes its result.
+        symgpu_driver::written(|device| unsafe { self.api.hipGetDevice(device) })
+            .map(|device| device as Ordinal)
+    }
+
     fn device_info(&self, device: Ordinal) -> Result<DeviceInfo> {
         self.describe(device)
     }

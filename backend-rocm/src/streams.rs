@@ -84,6 +84,10 @@ unsafe impl Streams for Rocm {
         unsafe { self.launch_word_ops(stream, ops) }
     }
 
+    fn is_per_thread_stream(&self, native: u64) -> bool {
+        native == PER_THREAD_STREAM
+    }
+
     unsafe fn adopt_stream(&self, device: Ordinal, native: u64) -> Result<RawStream> {
         let handle = self.handle(device)?;
         match native {

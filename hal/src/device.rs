@@ -57,6 +57,12 @@ impl Platform {
         })
     }
 
+    /// The device that `cudaSetDevice` or `hipSetDevice` has chosen on this thread, or else the first.
+    #[track_caller]
+    pub fn current_device(&self) -> Result<Device> {
+        self.call("Platform::current_device", || self.device(self.backend().current_device()?))
+    }
+
     /// How `device` is connected to `peer`: the interconnect, peer access and native atomics.
     #[track_caller]
     pub fn link(&self, device: usize, peer: usize) -> Result<Link> {

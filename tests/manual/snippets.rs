@@ -351,6 +351,25 @@ fn interop_native() -> Result<()> {
     })
 }
 
+#[test]
+fn interop_raw_pointers() -> Result<()> {
+    Mock::new().ranks(2).run(|team| {
+        let (device, comm, theirs) = (team.device(), Communicator::new(&team)?, team.device().stream()?);
+        let tensor = theirs.upload(&[symgpu::bf16::ONE; 8])?;
+        let (native, pointer, len) = (theirs.native()?, tensor.view().address(), tensor.len());
+        use symgpu::bf16;
+        // SAFETY: the stream and the tensor outlive the download below.
+        unsafe {
+            device.with_native_stream(native, |stream| {
+                let mut hidden = device.raw_buffer::<bf16>(pointer, len)?;
+                comm.all_reduce_in_place(stream, &mut hidden, Reduce::Sum)
+            })?;
+        }
+        assert_eq!(theirs.download(&tensor)?, [bf16::from_f32(2.0); 8]);
+        Ok(())
+    }).map(drop)
+}
+
 #[cfg(feature = "cuda")]
 #[expect(dead_code, reason = "it needs a GPU")]
 fn interop_cudarc(

@@ -105,6 +105,7 @@ crate::exports! {
     fn cuCtxGetCurrent(out: Out<Handle>) {
         out.set(CONTEXT.get().map_or(0, |device| FIRST_CONTEXT + device as u64))
     }
+    fn cuCtxGetDevice(out: Out<i32>) { out.set(call.current()? as i32) }
     fn cuCtxSetCurrent(context: Handle) {
         let device = context.checked_sub(FIRST_CONTEXT);
         let is_retained = device.is_some_and(|device| device < 64 && RETAINED.load(SeqCst) >> device & 1 == 1);

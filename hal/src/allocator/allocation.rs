@@ -52,6 +52,21 @@ impl Allocation {
         Self::new(platform, 0, 0, place, Origin::None)
     }
 
+    /// Memory that nothing here keeps.
+    ///
+    /// # Safety
+    ///
+    /// The range is valid in `place` for all work and graphs that use the result.
+    #[inline]
+    pub(crate) unsafe fn unowned(
+        platform: &Platform,
+        address: Address,
+        bytes: usize,
+        place: Place,
+    ) -> Arc<Self> {
+        Self::new(platform, address, bytes, place, Origin::None)
+    }
+
     #[inline]
     pub(crate) fn pooled(pool: &Arc<Pool>, block: Block, bytes: usize, uses: Uses) -> Arc<Self> {
         Arc::new(Self {

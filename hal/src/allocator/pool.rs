@@ -29,6 +29,8 @@ const ASK_ABOUT: usize = 4;
 /// Where a bin's blocks are large or many, waiting for one for as long as the driver would take keeps it flat.
 const LARGE: usize = 256 << 10;
 const MANY: usize = 3;
+/// A bin of small blocks that has grown this long stands behind a stalled stream, where waiting is of no use.
+const STALLED: usize = 256;
 const DRIVER_TIME: Duration = Duration::from_micros(200);
 /// A host that runs out of memory kills the process instead of refusing, so the pinned cache is emptied before
 /// it grows past this, or past four times the most that was in use.
@@ -200,7 +202,7 @@ impl Pool {
             // How many blocks a step needs depends on how far the host runs ahead, which no warm-up foresees.
             self.platform.collect();
             NO_GROWTH_TIME
-        } else if size >= LARGE || blocks() >= MANY {
+        } else if size >= LARGE || (MANY..STALLED).contains(&blocks()) {
             // The marker that `reuse` has just recorded takes a moment to pass, even on an idle stream.
             DRIVER_TIME
         } else {

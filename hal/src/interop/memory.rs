@@ -45,6 +45,24 @@ fn checked_size<T>(address: Address, len: usize) -> Result<usize> {
 }
 
 impl Device {
+    /// A buffer over a raw pointer, with NCCL's contract: the caller's stream order keeps the memory.
+    ///
+    /// It costs no call to the driver, and works in any capture, also for memory that was allocated inside it.
+    ///
+    /// # Safety
+    ///
+    /// The `len` elements at `address` are memory that this device reaches. They stay valid until the work that uses
+    /// the result is done, which includes every launch of a graph that captures it.
+    #[track_caller]
+    #[inline]
+    pub unsafe fn raw_buffer<T: Pod>(&self, address: Address, len: usize) -> Result<Buffer<T>> {
+        let bytes = checked_size::<T>(address, len).map_err(|error| error.during("Device::raw_buffer"))?;
+        // SAFETY: the caller's promise.
+        let memory =
+            unsafe { Allocation::unowned(self.platform(), address, bytes, Place::Device(self.ordinal())) };
+        Ok(Buffer::from_allocation(memory, len))
+    }
+
     /// A buffer over another library's memory, which symgpu never frees.
     ///
     /// `owner` is dropped, on another thread, once the buffer and the work and graphs that use it are gone. If

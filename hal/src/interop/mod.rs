@@ -2,5 +2,6 @@
 //!
 //! A native handle is the driver's own, as a `u64`.
 
+mod callers_stream;
 mod memory;
 mod streams;

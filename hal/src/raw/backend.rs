@@ -49,6 +49,11 @@ pub unsafe trait Backend:
     /// How many devices are visible. It never changes.
     fn device_count(&self) -> usize;
 
+    /// The device that the vendor's runtime has made current on this thread, or 0 if there is none.
+    fn current_device(&self) -> Result<Ordinal> {
+        Ok(0)
+    }
+
     /// Describes a device.
     fn device_info(&self, device: Ordinal) -> Result<DeviceInfo>;
 

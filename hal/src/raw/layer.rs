@@ -90,6 +90,7 @@ layer! {
         fn name() -> &str;
         fn version() -> String;
         fn device_count() -> usize;
+        fn current_device() -> Result<Ordinal>;
         fn device_info(device: Ordinal) -> Result<DeviceInfo>;
         fn can_access_peer(device: Ordinal, peer: Ordinal) -> Result<bool>;
         fn link(device: Ordinal, peer: Ordinal) -> Result<Link>;
@@ -111,6 +112,7 @@ layer! {
     @unsafe Streams {
         fn create_stream(device: Ordinal, priority: Priority) -> Result<RawStream>;
         fn set_direct_copies(device: Ordinal, peer: Ordinal, enabled: bool) -> Result<bool>;
+        fn is_per_thread_stream(native: u64) -> bool;
         unsafe fn destroy_stream(stream: RawStream) -> Result<()>;
         unsafe fn copy(stream: RawStream, to: Address, from: Address, bytes: usize, direction: Direction)
             -> Result<()>;

@@ -165,6 +165,11 @@ pub unsafe trait Streams {
         lacks("stream operations on words")
     }
 
+    /// Whether this native handle means a different stream on each thread, as `cudaStreamPerThread` does.
+    fn is_per_thread_stream(&self, _native: u64) -> bool {
+        false
+    }
+
     /// Takes a stream that another library made, by its native handle. The safe layer never destroys it.
     /// A handle that means a different stream on each thread is refused.
     ///

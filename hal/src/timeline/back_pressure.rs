@@ -42,6 +42,7 @@ impl Timeline {
         enqueue: impl FnOnce(&mut TimelineState) -> R,
     ) -> R {
         if state.submitted.is_multiple_of(MARK_EVERY) {
+            self.error_states.forget_finished(self.completed.load(Ordering::Acquire));
             let marked = state.submitted - MARK_EVERY;
             if matches!(self.poll(state, marked), Ok(false)) {
                 state.full_until = state.full_until.max(marked);

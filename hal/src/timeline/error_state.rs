@@ -85,6 +85,15 @@ impl ErrorStates {
         }
     }
 
+    /// Forgets the states that are abandoned, have not failed, and whose work up to `done` is over. A stream that only
+    /// another library waits for would otherwise keep every team that it has served.
+    pub fn forget_finished(&self, done: u64) {
+        let is_finished = |known: &mut Dependency| {
+            known.last <= done && known.state.is_abandoned() && known.state.peek().is_ok()
+        };
+        let _finished: Vec<_> = self.0.lock().extract_if(.., is_finished).collect();
+    }
+
     pub fn all(&self) -> Vec<Arc<dyn ErrorState>> {
         self.up_to(u64::MAX)
     }

@@ -32,7 +32,7 @@ pub struct Timeline {
     pub raw: RawStream,
     /// Names it to a checker, and orders streams alike in every run. It is odd, and so no address.
     pub(crate) key: usize,
-    completed: AtomicU64,
+    pub(crate) completed: AtomicU64,
     /// The last work that may wait for a peer or the host.
     last_waiting: AtomicU64,
     /// The thread that queued it.

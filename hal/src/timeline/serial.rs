@@ -22,6 +22,11 @@ impl Serial {
         Self::default()
     }
 
+    /// Whether all work that named it is done, leaving out other libraries' graphs.
+    pub fn is_idle(&self) -> bool {
+        self.0.lock().as_ref().is_none_or(|(timeline, number)| timeline.is_done_after_call(*number))
+    }
+
     /// Its identity, and the order in which several are locked.
     pub(crate) fn key(&self) -> usize {
         Arc::as_ptr(&self.0).addr()

@@ -90,6 +90,11 @@ impl Communicator {
         self.team().size()
     }
 
+    /// Whether this rank's calls have all ended, leaving out those in other libraries' graphs. It never waits.
+    pub fn is_idle(&self) -> bool {
+        self.state.serial.is_idle()
+    }
+
     /// The algorithm of [`choice_for`](Self::choice_for) on symmetric buffers.
     pub fn algorithm_for(&self, collective: Collective, bytes: usize) -> Algorithm {
         self.choice_for(collective, BufferKind::Symmetric, bytes).algorithm
@@ -456,7 +461,7 @@ impl Communicator {
     }
 
     #[track_caller]
-    fn pair(
+    pub(super) fn pair(
         &self,
         operation: &'static str,
         stream: &Stream,

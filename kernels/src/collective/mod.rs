@@ -7,6 +7,7 @@ mod choice;
 mod communicator;
 mod direct;
 mod dma;
+mod group;
 mod kernels;
 mod layout;
 mod multicast;

@@ -11,6 +11,15 @@ pub fn cases() -> Vec<Case> {
         on_team!(7, messages_keep_their_order_past_a_slow_receiver).ranks_within(2..=3),
         on_team!(7, a_ring_passes_messages_on),
         on_team!(7, all_to_all_v_takes_uneven_counts),
+        on_team!(1, gather_and_scatter_serve_every_root).ranks_within(2..=3),
+        on_team!(7, a_group_takes_its_messages_in_any_order).ranks(3),
+        Case::on_team(
+            7,
+            "a_group_takes_its_messages_in_any_order_through_streams",
+            a_group_takes_its_messages_in_any_order,
+        )
+        .ranks(3)
+        .team_options(|options| options.stream_waits(true)),
     ]
 }
 
@@ -118,4 +127,45 @@ pub fn uneven_exchange(
     stream.fill(&mut output, 7)?;
     comm.all_to_all_v(stream, &mut output, &from_each, &stream.upload(&input)?, &to_each)?;
     expect_same(&stream.download(&output)?, &expected)
+}
+
+fn gather_and_scatter_serve_every_root(cx: &Context, team: Team) -> Verdict {
+    const PIECE: usize = 1500;
+    let (comm, stream, rank) = (Communicator::new(&team)?, cx.stream()?, team.rank());
+    let all = cx.random_for::<u32>(0, PIECE * team.size());
+    let own = &all[rank * PIECE..][..PIECE];
+    let piece = stream.upload(own)?;
+    for root in 0..team.size() {
+        let (mut whole, mut back) =
+            (stream.zeros(if rank == root { all.len() } else { 0 })?, stream.zeros(PIECE)?);
+        comm.gather(&stream, &mut whole, &piece, root)?;
+        comm.scatter(&stream, &mut back, &whole, root)?;
+        expect_same(&stream.download(&whole)?, &all[..whole.len()])?;
+        expect_same(&stream.download(&back)?, own)?;
+    }
+    comm.gather(&stream, &mut stream.alloc(1)?, &piece, rank)
+        .fails_with(ErrorKind::InvalidArgument)?
+        .mentions(&["1500"])
+}
+
+/// Two messages from every rank to every rank, the second too large to be sent ahead of its receive.
+fn a_group_takes_its_messages_in_any_order(cx: &Context, team: Team) -> Verdict {
+    let (comm, stream, rank, size) = (Communicator::new(&team)?, cx.stream()?, team.rank(), team.size());
+    let message =
+        |from: usize, to: usize, len: usize| cx.random_for::<u32>((len + from * size + to) as u64, len);
+    let (mut peers, mut outgoing, mut incoming) = (Vec::from_iter(0..size), Vec::new(), Vec::new());
+    cx.rng(rank as u64).shuffle(&mut peers);
+    for (peer, len) in peers.into_iter().flat_map(|peer| [(peer, 3), (peer, 1100)]) {
+        outgoing.push((stream.upload(&message(rank, peer, len))?, peer));
+        incoming.push((stream.zeros::<u32>(len)?, peer));
+    }
+    let sends = Vec::from_iter(outgoing.iter().map(|(buffer, peer)| (buffer.view(), *peer)));
+    comm.send_receive_group(&stream, &mut [], &sends).fails_with(ErrorKind::InvalidArgument)?;
+    let mut receives = Vec::from_iter(incoming.iter_mut().map(|(buffer, peer)| (buffer.view_mut(), *peer)));
+    comm.send_receive_group(&stream, &mut receives, &sends)?;
+    incoming.iter().try_for_each(|(buffer, peer)| {
+        expect_same(&stream.download(buffer)?, &message(*peer, rank, buffer.len()))
+    })?;
+    assert!(comm.is_idle());
+    Ok(())
 }

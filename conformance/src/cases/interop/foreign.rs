@@ -14,6 +14,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(2, native_events_order_both_ways),
         on_device!(3, lent_memory_is_ordered_with_its_own_stream),
         on_device!(3, lent_memory_cannot_be_captured),
+        on_team!(10, collectives_run_on_raw_pointers_and_native_streams).ranks(2),
         on_device!(4, a_foreign_graph_keeps_our_buffers),
         on_device!(4, a_foreign_capture_survives_forbidden_calls),
     ]
@@ -253,4 +254,29 @@ fn a_foreign_capture_survives_forbidden_calls(cx: &Context) -> Verdict {
     })?;
     library.run_and_destroy(graph)?;
     expect_same(&stream.download(&buffer)?, &[9; LEN])
+}
+
+fn collectives_run_on_raw_pointers_and_native_streams(cx: &Context, team: Team) -> Verdict {
+    let (library, communicator, device) = (Library::new(cx)?, Communicator::new(&team)?, cx.device());
+    // SAFETY: the library's stream and memory outlive the work, which is waited for below.
+    let sum = || unsafe {
+        device.with_native_stream(library.stream.id, |stream| {
+            communicator.all_reduce_in_place(
+                stream,
+                &mut device.raw_buffer::<u32>(library.memory, LEN)?,
+                Reduce::Sum,
+            )
+        })
+    };
+    let graph = library.capture(|| Ok(sum()?))?;
+    team.host_barrier()?;
+    library.fill(1 + team.rank() as u32)?;
+    sum()?;
+    library.run_and_destroy(graph)?;
+    // SAFETY: as above. A null pointer is refused before anything is queued.
+    unsafe {
+        device.raw_buffer::<u32>(0, 1).fails_with(ErrorKind::InvalidArgument)?;
+        let read = |stream: &Stream| stream.download(&device.raw_buffer::<u32>(library.memory, LEN)?);
+        expect_same(&device.with_native_stream(library.stream.id, read)?, &[6; LEN])
+    }
 }

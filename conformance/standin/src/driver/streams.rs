@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
+use std::thread::ThreadId;
 
 use parking_lot::Mutex;
 use symgpu_hal::raw::{
@@ -27,16 +28,18 @@ pub(super) struct Event {
 }
 
 impl Call {
-    /// The null and the legacy handle name a stream of the current device.
+    /// The null and the legacy handle name a stream of the current device, and handle 2 one of this thread there.
     pub(super) fn stream(self, handle: Handle) -> Reply<RawStream> {
-        static DEFAULTS: LazyLock<Mutex<HashMap<Ordinal, RawStream>>> = LazyLock::new(Mutex::default);
-        if handle > 1 {
+        static DEFAULTS: LazyLock<Mutex<HashMap<(Ordinal, Option<ThreadId>), RawStream>>> =
+            LazyLock::new(Mutex::default);
+        if handle > 2 {
             return OBJECTS.streams.get(handle);
         }
         let (device, mut defaults) = (self.current()?, DEFAULTS.lock());
-        match defaults.get(&device) {
+        let key = (device, (handle == 2).then(|| std::thread::current().id()));
+        match defaults.get(&key) {
             Some(&stream) => Ok(stream),
-            None => Ok(*defaults.entry(device).or_insert(MOCK.create_stream(device, Priority::Normal)?)),
+            None => Ok(*defaults.entry(key).or_insert(MOCK.create_stream(device, Priority::Normal)?)),
         }
     }
 
