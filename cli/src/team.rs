@@ -32,7 +32,7 @@ pub fn on_ranks<T: Send>(
         return finish(result);
     }
     let program = std::env::current_exe()?;
-    crate::run::launch(ranks, || {
+    crate::run::launch(ranks, |_| {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).env("SYMGPU_BACKEND", backend.name());
         command

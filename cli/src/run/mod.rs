@@ -1,6 +1,7 @@
 //! `symgpu run`: one process for each rank, which end together.
 
 pub mod guard;
+mod nccl;
 mod ranks;
 
 use std::ffi::OsString;
@@ -38,21 +39,28 @@ pub struct Args {
     /// How many processes to start
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
     ranks: u16,
+    /// Serve the NCCL calls of the program with symgpu
+    #[arg(long)]
+    nccl: bool,
     /// The program, which calls Team::from_env, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    launch(args.ranks.into(), || {
+    let library = args.nccl.then(nccl::library).transpose()?;
+    launch(args.ranks.into(), |rank| {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
+        if let Some(library) = &library {
+            nccl::prepare(&mut command, library, rank, args.ranks.into());
+        }
         command
     })
 }
 
 /// Starts `command` once for each rank and waits for all. If one fails, it ends the rest and reports that one.
-pub fn launch(size: usize, command: impl Fn() -> Command) -> Outcome {
+pub fn launch(size: usize, command: impl Fn(usize) -> Command) -> Outcome {
     let signals = listen().map_err(|error| Failure::Run(format!("cannot handle signals: {error}")))?;
     let mut ranks = Ranks::start(size, command)?;
     let mut first_failure: Option<(usize, Ending)> = None;

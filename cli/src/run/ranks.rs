@@ -50,13 +50,13 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    pub fn start(size: usize, command: impl Fn() -> Command) -> Result<Self, Failure> {
+    pub fn start(size: usize, command: impl Fn(usize) -> Command) -> Result<Self, Failure> {
         let job = TeamId::new()?;
         let guard = Guard::start(job)
             .map_err(|error| Failure::Run(format!("cannot start the job's guard process: {error}")))?;
         let mut ranks = Self { job, processes: Vec::new(), guard };
         for rank in 0..size {
-            let mut command = command();
+            let mut command = command(rank);
             command.envs(job.environment(rank, size));
             let child = spawn(&mut command, rank == 0).map_err(|error| {
                 let message = format!("cannot start {:?}: {error}", command.get_program());
