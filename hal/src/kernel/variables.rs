@@ -1,7 +1,5 @@
 //! Telling PTX whose modules hold state from PTX whose modules do not.
 
-use rustc_hash::FxHashMap;
-
 fn is_in_name(c: char) -> bool {
     c.is_alphanumeric() || "_$%".contains(c)
 }
@@ -16,17 +14,20 @@ fn names(text: &str) -> impl Iterator<Item = &str> {
 /// Compilers also declare constants that nothing refers to, and name string literals `$str`. Neither counts.
 pub(crate) fn has_variables(ptx: &[u8]) -> bool {
     let text = String::from_utf8_lossy(ptx);
-    let mut mentions = FxHashMap::<&str, usize>::default();
-    names(&text).for_each(|name| *mentions.entry(name).or_default() += 1);
-    text.split(';').any(|statement| {
+    // Every load of a module asks this, so only the declarations are split into words.
+    let is_used = |name: &str| {
+        let is_whole_word = |&(at, _): &(usize, &str)| {
+            !text[..at].ends_with(is_in_name) && !text[at + name.len()..].starts_with(is_in_name)
+        };
+        text.match_indices(name).filter(is_whole_word).nth(1).is_some()
+    };
+    text.match_indices(".global").any(|(at, _)| {
+        let (before, rest) = text.split_at(at);
         // An instruction has `.global` inside its name, and a pointer parameter after `.ptr`.
-        let start = statement.match_indices(".global").map(|(at, _)| at).find(|&at| {
-            let before = &statement[..at];
-            !before.ends_with(is_in_name) && !before.trim_end().ends_with(".ptr")
-        });
-        start.is_some_and(|at| {
-            names(&statement[at..]).any(|name| !name.starts_with("$str") && mentions.get(name) != Some(&1))
-        })
+        let is_declaration = !before.ends_with(is_in_name) && !before.trim_end().ends_with(".ptr");
+        is_declaration
+            && names(rest.split(';').next().unwrap_or(rest))
+                .any(|name| !name.starts_with("$str") && is_used(name))
     })
 }
 
