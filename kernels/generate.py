@@ -89,7 +89,8 @@ def tidied(ptx: str) -> str:
 
 def compacted(ptx: str) -> str:
     """Drops indentation and shortens names. Every program holds the library's PTX, which is read by no person."""
-    return re.sub(r"(?m)^\s+|\b\w+(?=_param_\d)", "", ptx).replace(", ", ",").replace("$L__BB", "$L")
+    ptx = re.sub(r"(?m)^\s+|\b\w+(?=_param_\d)", "", ptx)
+    return ptx.replace(", ", ",").replace("$L__BB", "$L").replace("%rd", "%d")
 
 
 def output_of(source: Path) -> Path:

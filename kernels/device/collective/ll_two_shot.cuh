@@ -209,7 +209,7 @@ struct FastBatch {
 #pragma unroll
       for (u32 i = 0; i < RANKS; i++) {
         Quad result = unpack_row(packets[task][i]);
-        if (i * ROW_BYTES < batch.bytes(task)) store_whole(batch.output(task) + i * ROW_BYTES, result);
+        if (i * ROW_BYTES < batch.bytes(task)) store_streaming(batch.output(task) + i * ROW_BYTES, result);
       }
     }
     return true;
@@ -301,8 +301,9 @@ SYMGPU_FN void ll_two_shot(const TwoShot& job) {
     if (healthy) store_relaxed(on_peer(call.flags(barrier) + team.rank, job.peer_offsets[signaller]), flag);
     healthy = healthy && await_flag<false>(team, call.flags(barrier) + signaller, flag, signaller);
   }
+  // The flags show that the peers' blocks are running. Starting the next kernel now hides half a microsecond of it.
+  if (signaller < WARP_SIZE) sync_warp(), admit_next_kernel();
   healthy = sync_block_all(healthy);
-  admit_next_kernel();
   if (signaller == 0) call.block_counters().barriers = barrier;
   if (tasks != 0 && lane == 0) global(job.last_flags)[index] = batch.flags;
 #pragma unroll 1

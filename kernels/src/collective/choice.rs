@@ -81,7 +81,7 @@ const PEER_RULES: &[Rule] = &[
     Rule {
         algorithm: Algorithm::TwoShotPackets,
         kind: Some(BufferKind::Ordinary),
-        most: |ranks| if ranks == 2 { 8192 * KIB } else { 12288 * KIB / ranks },
+        most: |ranks| if ranks <= 4 { 16384 * KIB / ranks } else { 1024 * KIB },
     },
     Rule { algorithm: Algorithm::OneShot, kind: None, most: |ranks| 1024 * KIB / ranks },
     Rule { algorithm: Algorithm::TwoShot, kind: None, most: |_| usize::MAX },
