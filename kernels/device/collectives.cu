@@ -15,9 +15,6 @@ using namespace symgpu;
 #define SUM_KERNELS(name, T)                                                                                 \
   ONE_SHOT_KERNEL ll_fast_sum_##name(const FastOneShot job) { ll_fast<FastSum<T>, 1>(job); }                 \
   ONE_SHOT_KERNEL ll_fast_scatter_##name(const FastOneShot job) { ll_fast<FastSum<T>, FAST_RANKS>(job); }    \
-  TWO_SHOT_KERNEL ll_two_shot_2_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 2>>(job); }      \
-  TWO_SHOT_KERNEL ll_two_shot_4_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 4>>(job); }      \
-  TWO_SHOT_KERNEL ll_two_shot_8_sum_##name(const TwoShot job) { ll_two_shot<FastBatch<T, 8>>(job); }      \
   TILE_KERNEL direct_sum_##name(const Direct job) { direct_collective<ReduceTiles<FloatSum<T, 4, 8>>>(job); } \
   TILE_KERNEL pipeline_sum_##name(const Pipeline job) { pipeline<UnicastReduce<FloatSum<T, 4, 4>>>(job); }
 
@@ -28,6 +25,9 @@ SUM_KERNELS(bf16, BF16)
 ONE_SHOT_KERNEL ll_fast_copy(const FastOneShot job) { ll_fast<FastCopy, FAST_RANKS>(job); }
 ONE_SHOT_KERNEL ll_copy(const OneShot job) { ll_one_shot<Deliver>(job); }
 ONE_SHOT_KERNEL ll_reduce(const OneShot job) { ll_one_shot<Fold>(job); }
+TWO_SHOT_KERNEL ll_two_shot_sum_2(const TwoShot job) { ll_two_shot<FastBatch<2>>(job); }
+TWO_SHOT_KERNEL ll_two_shot_sum_4(const TwoShot job) { ll_two_shot<FastBatch<4>>(job); }
+TWO_SHOT_KERNEL ll_two_shot_sum_8(const TwoShot job) { ll_two_shot<FastBatch<8>>(job); }
 TWO_SHOT_KERNEL ll_two_shot_reduce(const TwoShot job) { ll_two_shot<AnyBatch>(job); }
 TILE_KERNEL direct_copy(const Direct job) { direct_collective<CopyTiles>(job); }
 TILE_KERNEL direct_reduce(const Direct job) { direct_collective<ReduceTiles<AnyReduction<4>>>(job); }

@@ -116,13 +116,8 @@ fn a_call_on_ordinary_buffers_is_one_launch_even_past_the_scratch_memory() -> Re
         comm.broadcast_in_place(stream, &mut floats, 1)?;
         comm.send_receive(stream, &mut stream.alloc(LEN)?, peer, &floats, peer)
     })?;
-    let sums = [
-        "direct_sum_f32",
-        "ll_two_shot_2_sum_f32",
-        "pipeline_sum_f32",
-        "pipeline_sum_f32",
-        "pipeline_reduce",
-    ];
+    let sums =
+        ["direct_sum_f32", "ll_two_shot_sum_2", "pipeline_sum_f32", "pipeline_sum_f32", "pipeline_reduce"];
     assert_eq!(names, [&sums[..], &["pipeline_copy"; 3], &["transfer"]].concat());
     Ok(())
 }

@@ -35,11 +35,12 @@ impl Sequence {
     /// The ranks' inputs, combined in rank order as the library promises.
     pub fn reduced(data_type: DataType, reduce: Reduce, ranks: usize, bytes: usize) -> Self {
         let inputs: Vec<_> = (0..ranks).map(|rank| Self::input(data_type, rank, bytes)).collect();
-        // Every float but f64 accumulates in f32, and 64-bit integers wrap.
+        // Every float but f64 accumulates in f32, and 64-bit integers wrap, except in a mean.
         let round = |value: Value| match (value, data_type) {
             (Value::Float(value), DataType::F16 | DataType::BF16 | DataType::F32) => {
                 Value::Float((value as f32).into())
             }
+            _ if reduce == Reduce::Mean => value,
             (Value::Integer(value), DataType::I64) => Value::Integer((value as i64).into()),
             (Value::Integer(value), DataType::U64) => Value::Integer((value as u64).into()),
             _ => value,

@@ -148,16 +148,25 @@ SYMGPU_FN Quad load_before(const u8* at, u32 offset, u32 end) {
 #endif
 }
 
-// Sums of floats in whole, aligned quads, for more than RANKS / 2 ranks and at most RANKS. At three microseconds a call
+// Sums of f32, f16 and bf16 in whole, aligned quads, for more than RANKS / 2 ranks and at most RANKS. At three microseconds a call
 // every instruction shows, so this rank's own rows are packed too, and wait in the places that nothing is loaded into.
-template <class T, u32 RANKS>
+template <u32 RANKS>
 struct FastBatch {
   static constexpr u32 TASKS = RANKS < LEAST_BATCH_ROWS ? LEAST_BATCH_ROWS / RANKS : 1;
-  using Reducer = FloatSum<T, 4, RANKS>;
+
+  static SYMGPU_FN bool exists(const TwoShot& job, u32 rank) { return rank <= RANKS / 2 || rank < job.call.team.size; }
+
+  template <class T>
+  static SYMGPU_FN Quad sum(const TwoShot& job, Quad (&rows)[RANKS]) {
+    FloatSum<T, 4, RANKS> reducer;
+#pragma unroll
+    for (u32 i = 0; i < RANKS; i++) rows[i] = exists(job, i) ? rows[i] : quad_of(reducer.ABSENT);
+    reducer.absorb(rows, 0, job.reduction);
+    return reducer.finish(job.reduction);
+  }
 
   static SYMGPU_FN bool run(const Batch& batch) {
     const TwoShot& job = batch.job;
-    auto exists = [&](u32 rank) { return rank <= RANKS / 2 || rank < job.call.team.size; };
     auto has = [&](u32 task) { return task == 0 || task < batch.tasks; };
 
     Quad rows[TASKS][RANKS];
@@ -174,7 +183,7 @@ struct FastBatch {
       if (has(task)) {
         awaited |= batch.peers() << task * RANKS;
 #pragma unroll
-        for (u32 i = 1; i < RANKS; i++) batch.send(0, task * RANKS, i, pack_row(rows[task][i], flag), exists(i));
+        for (u32 i = 1; i < RANKS; i++) batch.send(0, task * RANKS, i, pack_row(rows[task][i], flag), exists(job, i));
       }
       Packet own = pack_row(rows[task][0], flag);
 #pragma unroll
@@ -189,15 +198,13 @@ struct FastBatch {
       for (u32 task = 0; task < TASKS; task++) {
         if (!has(task)) break;
 #pragma unroll
-        for (u32 i = 0; i < RANKS; i++) {
-          Quad row = unpack_row(packets[task][i]);
-          rows[task][i] = exists(i) ? row : quad_of(Reducer::ABSENT);
-        }
-        Reducer reducer;
-        reducer.absorb(rows[task], 0, job.reduction);
-        Packet result = pack_row(reducer.finish(job.reduction), batch.flags >> task & 1);
+        for (u32 i = 0; i < RANKS; i++) rows[task][i] = unpack_row(packets[task][i]);
+        Quad total = job.reduction.type == Type::F32    ? sum<float>(job, rows[task])
+                     : job.reduction.type == Type::BF16 ? sum<BF16>(job, rows[task])
+                                                        : sum<F16>(job, rows[task]);
+        Packet result = pack_row(total, batch.flags >> task & 1);
 #pragma unroll
-        for (u32 i = 1; i < RANKS; i++) batch.send(1, task * RANKS, i, result, exists(i));
+        for (u32 i = 1; i < RANKS; i++) batch.send(1, task * RANKS, i, result, exists(job, i));
 #pragma unroll
         for (Packet& packet : packets[task]) packet = result;
       }

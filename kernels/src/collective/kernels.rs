@@ -26,7 +26,7 @@ pub struct Kernels {
     pub ll_copy: Kernel,
     pub ll_reduce: Kernel,
     /// For up to 2, 4 and 8 ranks: whichever the team needs.
-    pub ll_two_shot_sum: Sums,
+    pub ll_two_shot_sum: Kernel,
     pub ll_two_shot_reduce: Kernel,
     pub direct: Family,
     pub pipeline: Family,
@@ -43,10 +43,15 @@ impl Sums {
         Ok(Self([a?, b?, c?]))
     }
 
+    /// Whether it is a sum or mean of one of those types.
+    pub fn covers(how: ReduceAs) -> bool {
+        Self::TYPES.contains(&how.data_type) && matches!(how.reduce, Reduce::Sum | Reduce::Mean)
+    }
+
     /// The kernel that does this reduction, if one does.
     pub fn get(&self, how: ReduceAs) -> Option<&Kernel> {
         let index = Self::TYPES.iter().position(|&data_type| data_type == how.data_type)?;
-        matches!(how.reduce, Reduce::Sum | Reduce::Mean).then_some(&self.0[index])
+        Self::covers(how).then_some(&self.0[index])
     }
 }
 
@@ -73,7 +78,7 @@ impl Kernels {
             ll_fast_scatter: Sums::load(&module, "ll_fast_scatter")?,
             ll_copy: module.kernel("ll_copy")?,
             ll_reduce: module.kernel("ll_reduce")?,
-            ll_two_shot_sum: Sums::load(&module, &format!("ll_two_shot_{}_sum", layout.task_rows()))?,
+            ll_two_shot_sum: module.kernel(&format!("ll_two_shot_sum_{}", layout.task_rows()))?,
             ll_two_shot_reduce: module.kernel("ll_two_shot_reduce")?,
             direct: Family::load(&module, "direct")?,
             pipeline: Family::load(&module, "pipeline")?,

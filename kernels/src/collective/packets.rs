@@ -9,6 +9,7 @@ use super::abi::{
     self, ARRIVE, AWAIT, FAST_RANKS, MAILBOX_SLOTS, MAX_ROW_WARPS, PAIR_BYTES, QUAD_BYTES, ROW_BYTES,
     ROW_LANES,
 };
+use super::kernels::Sums;
 use super::request::Request;
 use super::route::Enqueue;
 use super::session::Session;
@@ -43,16 +44,11 @@ impl Enqueue for TwoShotPackets {
         };
         let is_regular =
             (job.input | request.output.address() | request.piece as u64).is_multiple_of(QUAD_BYTES as u64);
-        let sum = request
-            .elements
-            .reduction
-            .filter(|_| is_regular)
-            .and_then(|how| state.kernels.ll_two_shot_sum.get(how));
-        session.launch(
-            sum.unwrap_or(&state.kernels.ll_two_shot_reduce),
-            shape(session, blocks, warps * ROW_LANES),
-            job,
-        )
+        let kernel = match is_regular && request.elements.reduction.is_some_and(Sums::covers) {
+            true => &state.kernels.ll_two_shot_sum,
+            false => &state.kernels.ll_two_shot_reduce,
+        };
+        session.launch(kernel, shape(session, blocks, warps * ROW_LANES), job)
     }
 }
 

@@ -51,7 +51,9 @@ fn is_variant(kernel: &str) -> bool {
 
 /// Kernels for more than two ranks never run here, and one kernel writes only when the team has failed.
 fn can_race(kernel: &str) -> bool {
-    !["ll_two_shot_4", "ll_two_shot_8", "poison_if_failed"].iter().any(|start| kernel.starts_with(start))
+    !["ll_two_shot_sum_4", "ll_two_shot_sum_8", "poison_if_failed"]
+        .iter()
+        .any(|start| kernel.starts_with(start))
 }
 
 /// One instruction that orders memory, and one way to weaken it.
