@@ -195,7 +195,7 @@ pub impl<'a, T: Pod> ViewMut<'a, T> {
 #[ext(SymmetricInternals)]
 pub impl<'a, T: Pod> Symmetric<'a, T> {
     #[inline]
-    fn new(view: View<'a, T>, handle: SymmetricHandle) -> Symmetric<'a, T> {
+    fn new(view: View<'a, T>, handle: SymmetricHandle) -> Self {
         Self { view, handle }
     }
 }

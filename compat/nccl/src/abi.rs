@@ -122,9 +122,11 @@ macro_rules! exports {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
             type Function = unsafe extern "C" fn($($type),*) -> i32;
-            // SAFETY: the vendor's function has the type of this one.
             static VENDOR: std::sync::LazyLock<symgpu::Result<Option<Function>>> =
-                std::sync::LazyLock::new(|| unsafe { $crate::vendor::function(stringify!($name)) });
+                std::sync::LazyLock::new(|| {
+                    // SAFETY: the vendor's function has the type of this one.
+                    unsafe { $crate::vendor::function(stringify!($name)) }
+                });
             let outcome = match &*VENDOR {
                 // SAFETY: the caller's promise.
                 Ok(Some(vendors)) => return unsafe { vendors($($argument),*) },

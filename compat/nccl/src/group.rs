@@ -98,10 +98,10 @@ fn end() -> Result<Done> {
     let Group { setups, collectives, messages, .. } = close()?;
     let done = run_setups(setups)?;
     collectives.into_iter().try_for_each(|queue| queue())?;
-    // SAFETY: `add_messages` has its caller's promise.
-    messages
-        .iter()
-        .try_for_each(|(comm, streams, messages)| unsafe { queue_messages(comm, streams, messages) })?;
+    for (comm, streams, messages) in messages {
+        // SAFETY: `add_messages` has its caller's promise.
+        unsafe { queue_messages(&comm, &streams, &messages) }?;
+    }
     Ok(done)
 }
 

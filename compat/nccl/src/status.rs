@@ -74,9 +74,9 @@ pub extern "C" fn ncclGetErrorString(status: i32) -> *const c_char {
 pub extern "C" fn ncclGetLastError(communicator: usize) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     // SAFETY: that is the function's type, and it takes any argument.
-    if let Ok(Some(vendors)) =
-        unsafe { crate::vendor::function::<extern "C" fn(usize) -> *const c_char>("ncclGetLastError") }
-    {
+    let found =
+        unsafe { crate::vendor::function::<extern "C" fn(usize) -> *const c_char>("ncclGetLastError") };
+    if let Ok(Some(vendors)) = found {
         return vendors(communicator);
     }
     let keep = |text: &RefCell<CString>| {

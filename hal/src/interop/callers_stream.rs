@@ -14,9 +14,12 @@ use crate::stream::queue::{Queue, Stream};
 /// Nobody says when a stream is destroyed, so all are forgotten once there are this many.
 const MOST_STREAMS: usize = 256;
 
-/// The native streams that a device has met. A per-thread stream also has its thread in the key.
+/// A handle, and for the per-thread stream its thread.
+type Key = (u64, Option<ThreadId>);
+
+/// The native streams that a device has met.
 #[derive(Default)]
-struct NativeStreams(Mutex<FxHashMap<(u64, Option<ThreadId>), Arc<Queue>>>);
+struct NativeStreams(Mutex<FxHashMap<Key, Arc<Queue>>>);
 
 impl Device {
     /// Lets `body` queue work on any native stream: one that was created, the legacy one or the per-thread one.

@@ -76,12 +76,12 @@ impl Reclaim for Allocator {
     }
 
     fn follow_evictions(&self) {
-        let _unmapped_outside_the_lock: Vec<_>;
-        let slots = &mut self.lock().slots;
-        let evicted = slots.iter_mut().enumerate().filter_map(|(number, slot)| {
+        let mut state = self.lock();
+        let evicted = state.slots.iter_mut().enumerate().filter_map(|(number, slot)| {
             let [_, evicted] = self.control.segment_words(number)?;
             slot.segment.take_if(|_| evicted.load(Ordering::Acquire) == slot.generation)
         });
-        _unmapped_outside_the_lock = evicted.collect();
+        let _unmapped_outside_the_lock: Vec<_> = evicted.collect();
+        drop(state);
     }
 }

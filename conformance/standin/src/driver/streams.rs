@@ -30,8 +30,8 @@ pub(super) struct Event {
 impl Call {
     /// The null and the legacy handle name a stream of the current device, and handle 2 one of this thread there.
     pub(super) fn stream(self, handle: Handle) -> Reply<RawStream> {
-        static DEFAULTS: LazyLock<Mutex<HashMap<(Ordinal, Option<ThreadId>), RawStream>>> =
-            LazyLock::new(Mutex::default);
+        type Key = (Ordinal, Option<ThreadId>);
+        static DEFAULTS: LazyLock<Mutex<HashMap<Key, RawStream>>> = LazyLock::new(Mutex::default);
         if handle > 2 {
             return OBJECTS.streams.get(handle);
         }
