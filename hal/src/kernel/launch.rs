@@ -24,7 +24,7 @@ impl Stream {
             for argument in arguments {
                 argument.append_to(&mut gathered)?;
             }
-            if kernel.entry.has_system_atomics && gathered.lacks_native_atomics {
+            if gathered.lacks_native_atomics && kernel.has_system_atomics() {
                 return Err(would_lose_updates(kernel.name()));
             }
             gathered.usage().keep(&kernel.module);

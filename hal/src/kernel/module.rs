@@ -1,7 +1,7 @@
 //! Loaded device code.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -41,7 +41,9 @@ pub struct Module(Held<Arc<Loaded>>);
 pub(crate) struct Loaded {
     pub platform: Platform,
     raw: RawModule,
-    system_atomics: SystemAtomics,
+    /// Empty for a binary image. Few programs need it looked through, so that waits until one does.
+    ptx: Box<[u8]>,
+    system_atomics: OnceLock<SystemAtomics>,
     entries: Mutex<FxHashMap<String, Arc<Entry>>>,
 }
 
@@ -49,7 +51,6 @@ pub(crate) struct Entry {
     pub name: String,
     pub raw: RawKernel,
     pub info: KernelInfo,
-    pub has_system_atomics: bool,
 }
 
 /// A kernel that is ready to [launch](crate::Stream::launch). Clones are cheap.
@@ -117,19 +118,25 @@ impl Device {
     }
 
     fn load_text(&self, ptx: &[u8]) -> Result<Module> {
-        let (platform, shareable) = (self.platform(), self.extension::<ShareableModules>());
-        let find = || shareable.0.lock().get(ptx).and_then(Weak::upgrade);
-        // SAFETY: the caller has seen that this starts as no binary format does, so the driver takes it as text.
-        let load = || unsafe { self.load_now(ptx, SystemAtomics::of_ptx(ptx)) };
-        let loaded = platform.when_quiet_unless(self.ordinal(), find, || {
-            let loaded = load()?;
-            if !has_variables(ptx) {
-                let mut shareable = shareable.0.lock();
-                shareable.retain(|_, loaded| loaded.strong_count() > 0);
-                shareable.entry(ptx.into()).or_insert_with(|| Arc::downgrade(&loaded));
-            }
-            Ok(loaded)
-        })?;
+        let (platform, known) = (self.platform(), self.extension::<LoadedTexts>());
+        // Only a load that would otherwise wait pays for looking through the text.
+        let find = || {
+            let modules: Vec<_> = known.0.lock().iter().filter_map(Weak::upgrade).collect();
+            modules.into_iter().find(|loaded| *loaded.ptx == *ptx)
+        };
+        let is_stateless = std::cell::LazyCell::new(|| !has_variables(ptx));
+        let loaded = platform.when_quiet_unless(
+            self.ordinal(),
+            || find().filter(|_| *is_stateless),
+            || {
+                // SAFETY: the caller has seen that this starts as no binary format does, so the driver takes it as text.
+                let loaded = unsafe { self.load_now(ptx, None) }?;
+                let mut texts = known.0.lock();
+                texts.retain(|loaded| loaded.strong_count() > 0);
+                texts.push(Arc::downgrade(&loaded));
+                Ok(loaded)
+            },
+        )?;
         Ok(Module(Held::new(platform, loaded)))
     }
 
@@ -138,32 +145,35 @@ impl Device {
     /// As for [`load_binary`](Self::load_binary).
     unsafe fn load(&self, image: &[u8], system_atomics: SystemAtomics) -> Result<Module> {
         // SAFETY: the caller's promise.
-        let loaded =
-            self.platform().when_quiet(self.ordinal(), || unsafe { self.load_now(image, system_atomics) })?;
+        let loaded = self
+            .platform()
+            .when_quiet(self.ordinal(), || unsafe { self.load_now(image, Some(system_atomics)) })?;
         Ok(Module(Held::new(self.platform(), loaded)))
     }
 
     /// # Safety
     ///
-    /// As for [`load_binary`](Self::load_binary). The device is quiet.
-    unsafe fn load_now(&self, image: &[u8], system_atomics: SystemAtomics) -> Result<Arc<Loaded>> {
+    /// As for [`load_binary`](Self::load_binary). The device is quiet. `system_atomics` is `None` for PTX.
+    unsafe fn load_now(&self, image: &[u8], system_atomics: Option<SystemAtomics>) -> Result<Arc<Loaded>> {
         let _span = tracing::debug_span!("load a module", bytes = image.len()).entered();
         let platform = self.platform().clone();
         // SAFETY: the caller's promise.
         let raw = unsafe { platform.backend().load_module(self.ordinal(), image) }?;
-        Ok(Arc::new(Loaded { platform, raw, system_atomics, entries: Mutex::default() }))
+        let ptx = if system_atomics.is_none() { image.into() } else { Box::default() };
+        let system_atomics = system_atomics.map_or_else(OnceLock::new, OnceLock::from);
+        Ok(Arc::new(Loaded { platform, raw, ptx, system_atomics, entries: Mutex::default() }))
     }
 }
 
-/// A device's modules that hold no state, by their PTX. Nobody can tell two loads of one apart.
+/// A device's modules that were loaded from PTX. If it has no variables, nobody can tell two loads of it apart.
 #[derive(Default)]
-struct ShareableModules(Mutex<FxHashMap<Box<[u8]>, Weak<Loaded>>>);
+struct LoadedTexts(Mutex<Vec<Weak<Loaded>>>);
 
 impl Module {
     /// The kernel with this name, which `extern "C"` keeps as it is in the source.
     #[track_caller]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let Loaded { platform, raw, system_atomics, entries } = &**self.0;
+        let Loaded { platform, raw, entries, .. } = &**self.0;
         platform.call("Module::kernel", || {
             let mut entries = entries.lock();
             let entry = match entries.get(name) {
@@ -171,8 +181,7 @@ impl Module {
                 None => {
                     // SAFETY: `self` keeps the module.
                     let (raw, info) = unsafe { platform.backend().kernel(*raw, name) }?;
-                    let has_system_atomics = system_atomics.contains(name);
-                    let entry = Arc::new(Entry { name: name.to_owned(), raw, info, has_system_atomics });
+                    let entry = Arc::new(Entry { name: name.to_owned(), raw, info });
                     entries.insert(name.to_owned(), entry.clone());
                     entry
                 }
@@ -183,6 +192,13 @@ impl Module {
 }
 
 impl Kernel {
+    pub(crate) fn has_system_atomics(&self) -> bool {
+        self.module
+            .system_atomics
+            .get_or_init(|| SystemAtomics::of_ptx(&self.module.ptx))
+            .contains(self.name())
+    }
+
     /// Its name in the module.
     pub fn name(&self) -> &str {
         &self.entry.name
