@@ -15,7 +15,7 @@ using namespace symgpu;
 #define SUM_KERNELS(name, T)                                                                                 \
   ONE_SHOT_KERNEL ll_fast_sum_##name(const FastOneShot job) { ll_fast<FastSum<T>, 1>(job); }                 \
   ONE_SHOT_KERNEL ll_fast_scatter_##name(const FastOneShot job) { ll_fast<FastSum<T>, FAST_RANKS>(job); }    \
-  TILE_KERNEL direct_sum_##name(const Direct job) { direct_collective<ReduceTiles<FloatSum<T, 4, 8>>>(job); } \
+  TILE_KERNEL direct_sum_##name(const Direct job) { direct_collective<SumTiles<T>>(job); } \
   TILE_KERNEL pipeline_sum_##name(const Pipeline job) { pipeline<UnicastReduce<FloatSum<T, 4, 4>>>(job); }
 
 SUM_KERNELS(f32, float)

@@ -145,7 +145,7 @@ class CrossRankBarrier {
     __syncthreads();
     if (threadIdx.x / WARP_SIZE >= signal_warps()) return;
     if (signals()) arrive();
-    // Any sooner, and blocks of the next kernel pile up on the few multiprocessors that are free by then.
+    // Any sooner in a long call, and blocks of the next kernel pile up on the few multiprocessors that are free.
     admit_next_kernel();
     if (warp_ballot(signals() && !await())) poison(call.output, call.output_bytes, threadIdx.x % WARP_SIZE, WARP_SIZE);
   }

@@ -79,6 +79,20 @@ struct ReduceTiles {
   }
 };
 
+// Sums and means of a float type. A mean keeps a second sum, so it has registers for only half as many loads.
+template <class T>
+struct SumTiles {
+  static constexpr bool REDUCES = true;
+
+  static SYMGPU_FN void run(const Direct& job, u8* const* sources, u8* const* targets) {
+    if (Mean<T>::CAN_OVERFLOW && !LIKELY(job.reduction.operation != Operation::Mean)) {
+      ReduceTiles<FloatSum<T, 4, 4>>::run(job, sources, targets);
+    } else {
+      ReduceTiles<FloatSum<T, 4, 8>>::run(job, sources, targets);
+    }
+  }
+};
+
 // Copies one source to all targets, or each of several sources to a target of its own.
 struct CopyTiles {
   static constexpr bool REDUCES = false;
@@ -96,13 +110,15 @@ struct CopyTiles {
   }
 };
 
+constexpr u32 SHORT_CALL_BYTES = 512 << 10;
+
 // With no steps, it has no barriers: either it works on this rank's memory alone, or other launches hold them.
 template <class Tiles>
 SYMGPU_FN void direct_collective(const Direct& job) {
   __shared__ u8* sources[MAX_RANKS];
   __shared__ u8* targets[MAX_RANKS];
-  await_previous_kernel();
-  // The barrier keeps the first 2 * MAX_RANKS threads busy, and the others prepare meanwhile.
+  // The tables come from the parameters and from peer offsets, which no kernel writes, so they need not wait. The
+  // first 2 * MAX_RANKS threads are left to the barrier.
   u32 source = threadIdx.x - 2 * MAX_RANKS, target = threadIdx.x - 3 * MAX_RANKS;
   if (source < job.sources.count) sources[source] = job.sources[source];
   if (target < job.targets.count) {
@@ -110,9 +126,12 @@ SYMGPU_FN void direct_collective(const Direct& job) {
     u32 shift = Tiles::REDUCES || job.sources.count == 1 ? job.call.team.rank + 1 : 0;
     targets[target] = job.targets[(target + shift) % job.targets.count];
   }
+  await_previous_kernel();
   warm_cache(job, 4 * MAX_RANKS);
   CrossRankBarrier barrier(job.call);
   if (!barrier.enter()) return;
+  // The next kernel's blocks hold multiprocessors while they wait, so only a short call lets them in this early.
+  if (job.call.steps & LEAVE && job.bytes <= SHORT_CALL_BYTES) admit_next_kernel();
   Tiles::run(job, sources, targets);
   barrier.leave();
 }

@@ -192,7 +192,7 @@ SYMGPU_FN void pipeline(const Pipeline& job) {
   Slice own(job, rank);
 #pragma unroll 1
   for (u32 tick = 0; tick < ticks; tick++) {
-    // The next kernel's blocks take up room while they wait, so only a short call lets them in early.
+    // The next kernel's blocks hold multiprocessors while they wait, so only a short call lets them in early.
     if (tick == (steps <= PIPELINE_SLOTS ? STAGE_LAG : ticks - 1)) admit_next_kernel();
     if (worker < workers && (steps > 1 || tick % 2 == 0)) {
       u32 reduce_step = tick - STAGE_LAG, take_step = tick - job.hops * STAGE_LAG;
