@@ -79,7 +79,7 @@ def tidied(ptx: str) -> str:
     """Drops what only costs time to load: blank space, markers, and NVRTC's variable for every constexpr."""
     # This hint needs PTX 8.3. Old assemblers ignore it, and new ones refuse it under an older version.
     ptx = re.sub(r'\.pragma "used_bytes_mask \w+";', "", ptx).replace(" \t", " ")
-    constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.* = .*;\n", re.MULTILINE)
+    constant = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w*symgpu\w+)\b.*;\n", re.MULTILINE)
     used = constant.sub(lambda match: match[0] if ptx.count(match[1]) > 1 else "", ptx)
     # NVRTC numbers calls across all that a process compiles, so these comments would depend on the other files.
     used = re.sub(r" // callseq [\d, ]+$", "", used, flags=re.MULTILINE)

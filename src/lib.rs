@@ -70,8 +70,8 @@ pub use symgpu_hal::{
 };
 pub use symgpu_kernels::{
     Algorithm, BufferKind, Choice, Collective, Communicator, CommunicatorOptions, Compare, Copies, CopyRange,
-    DataType, Multicasting, OneSided, Reduce, ReduceAs, Reducible, Reduction, SignalOp, Strided, StridedCopy,
-    Tuning, headers, source_with_header,
+    DataType, F8E4M3, F8E5M2, Multicasting, OneSided, Reduce, ReduceAs, Reducible, Reduction, SignalOp,
+    Strided, StridedCopy, Tuning, headers, source_with_header,
 };
 #[cfg(feature = "mock")]
 pub use symgpu_mock::{self as mock, Mock};

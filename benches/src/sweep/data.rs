@@ -1,6 +1,6 @@
 //! Random inputs, and the host's reference for their reduction.
 
-use symgpu::{AsView, AsViewMut, DataType, Reduce, Result, Stream, bf16, f16};
+use symgpu::{AsView, AsViewMut, DataType, F8E4M3, F8E5M2, Reduce, Result, Stream, bf16, f16};
 
 /// A rank's input repeats after this many elements, so gigabytes are checked at the speed of a comparison.
 /// It is prime, so no tile or slice that lands in the wrong place lines up with it.
@@ -37,9 +37,7 @@ impl Sequence {
         let inputs: Vec<_> = (0..ranks).map(|rank| Self::input(data_type, rank, bytes)).collect();
         // Every float but f64 accumulates in f32, and 64-bit integers wrap, except in a mean.
         let round = |value: Value| match (value, data_type) {
-            (Value::Float(value), DataType::F16 | DataType::BF16 | DataType::F32) => {
-                Value::Float((value as f32).into())
-            }
+            (Value::Float(value), _) if data_type != DataType::F64 => Value::Float((value as f32).into()),
             _ if reduce == Reduce::Mean => value,
             (Value::Integer(value), DataType::I64) => Value::Integer((value as i64).into()),
             (Value::Integer(value), DataType::U64) => Value::Integer((value as u64).into()),
@@ -61,6 +59,8 @@ impl Sequence {
             (Value::Float(value), DataType::F16) => f16::from_f32(value as f32).to_bits().into(),
             (Value::Float(value), DataType::BF16) => bf16::from_f32(value as f32).to_bits().into(),
             (Value::Float(value), DataType::F32) => (value as f32).to_bits().into(),
+            (Value::Float(value), DataType::F8E4M3) => F8E4M3::from_f32(value as f32).0.into(),
+            (Value::Float(value), DataType::F8E5M2) => F8E5M2::from_f32(value as f32).0.into(),
             (Value::Float(value), _) => value.to_bits(),
             (Value::Integer(value), _) => value as u64,
         };
@@ -117,7 +117,7 @@ impl Sequence {
 }
 
 fn is_float(data_type: DataType) -> bool {
-    matches!(data_type, DataType::F16 | DataType::BF16 | DataType::F32 | DataType::F64)
+    matches!(decode(data_type, &[]), Value::Float(_))
 }
 
 fn decode(data_type: DataType, bytes: &[u8]) -> Value {
@@ -127,6 +127,8 @@ fn decode(data_type: DataType, bytes: &[u8]) -> Value {
         DataType::BF16 => Value::Float(bf16::from_bits(bits as u16).to_f64()),
         DataType::F32 => Value::Float(f32::from_bits(bits as u32).into()),
         DataType::F64 => Value::Float(f64::from_bits(bits)),
+        DataType::F8E4M3 => Value::Float(F8E4M3(bits as u8).to_f32().into()),
+        DataType::F8E5M2 => Value::Float(F8E5M2(bits as u8).to_f32().into()),
         DataType::I8 => Value::Integer((bits as i8).into()),
         DataType::I32 => Value::Integer((bits as i32).into()),
         DataType::I64 => Value::Integer((bits as i64).into()),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use symgpu::{DataType, Error, Reduce, ReduceAs, Result};
+use symgpu::{Error, Reduce, ReduceAs, Result};
 
 /// The version of NCCL whose API this is, as `NCCL_VERSION_CODE` counts.
 pub const VERSION: i32 = 22_809;
@@ -87,10 +87,7 @@ pub fn reduction(operation: i32, data_type: i32) -> Result<ReduceAs> {
     let reduce = OPERATIONS
         .get(operation as usize)
         .ok_or_else(|| Error::invalid(format!("{operation} is no ncclRedOp_t")))?;
-    let (name, _) = element(data_type)?;
-    let known: DataType =
-        name.parse().map_err(|_| Error::unsupported(format!("symgpu cannot reduce {name}")))?;
-    Ok(reduce.on(known))
+    Ok(reduce.on(element(data_type)?.0.parse()?))
 }
 
 pub fn rank(number: i32, size: usize) -> Result<usize> {

@@ -5,7 +5,7 @@
 
 namespace symgpu {
 
-enum class Type : u8 { F16, BF16, F32, F64, I8, U8, I32, U32, I64, U64 };
+enum class Type : u8 { F16, BF16, F32, F64, I8, U8, I32, U32, I64, U64, F8E4M3, F8E5M2 };
 enum class Operation : u8 { Sum, Mean, Product, Min, Max };
 
 template <class T>
@@ -102,6 +102,44 @@ struct Element<BF16> {
   }
 };
 
+// The 8-bit floats `float8_e4m3fn` and `float8_e5m2`.
+struct F8E4M3 {
+  u8 bits;
+};
+struct F8E5M2 {
+  u8 bits;
+};
+
+// LARGEST is the bits of the largest number. The next are those of infinity, unless they are NaN's.
+template <u32 MANTISSA, u32 BIAS, u32 LARGEST>
+struct Float8 {
+  using Wide = float;
+  static constexpr u32 NAN_BITS = 0x7f;
+  static constexpr bool HAS_INFINITY = LARGEST + 1 != NAN_BITS;
+
+  // In the place of an f16's bits, they give the value up to a power of two.
+  static SYMGPU_FN float widen(u32 bits) {
+    if constexpr (HAS_INFINITY) return Element<F16>::widen(bits << 8);
+    u32 half = (bits & 0x7f) == NAN_BITS ? 0x7fff : u32(i32(i8(bits)) << 7) & 0xbf80;
+    return Element<F16>::widen(half) * (1 << (15 - BIAS));
+  }
+
+  // To nearest, ties to even. Too large a number becomes the largest.
+  static SYMGPU_FN u32 narrow(float value) {
+    u32 bits = bit_cast<u32>(value), magnitude = bits & 0x7fffffff;
+    // Adding a float whose last place is worth one step of the result makes the hardware round.
+    u32 exponent = greater(lesser(magnitude >> 23, 127 + 16), 128 - BIAS), step = (exponent + 23 - MANTISSA) << 23;
+    u32 steps = bit_cast<u32>(bit_cast<float>(magnitude) + bit_cast<float>(step)) - step;
+    u32 result = lesser(((exponent - (128 - BIAS)) << MANTISSA) + steps, LARGEST + (HAS_INFINITY && magnitude == 0x7f800000));
+    return value != value ? NAN_BITS : result | (bits >> 24 & 0x80);
+  }
+};
+
+template <>
+struct Element<F8E4M3> : Float8<3, 7, 0x7e> {};
+template <>
+struct Element<F8E5M2> : Float8<2, 15, 0x7b> {};
+
 // Signed overflow is undefined, so integers add and multiply as unsigned.
 template <class W>
 SYMGPU_FN auto wrapping(W value) {
@@ -144,7 +182,7 @@ template <class T>
 struct Mean {
   using W = typename Element<T>::Wide;
   static constexpr bool IS_FLOAT = W(0.5) != W(0);
-  static constexpr bool CAN_OVERFLOW = IS_FLOAT ? !IS_HALF<T> : sizeof(T) == 8;
+  static constexpr bool CAN_OVERFLOW = IS_FLOAT ? !IS_HALF<T> && sizeof(T) > 1 : sizeof(T) == 8;
 
   static SYMGPU_FN W scaled(W element) {
     if constexpr (IS_FLOAT) {
@@ -171,18 +209,20 @@ struct Mean {
 };
 
 // Runs `call(T)` for the element type T that `type` names.
-#define SYMGPU_WITH_TYPE(type, call)     \
-  switch (type) {                        \
-    case Type::F16: call(F16); break;    \
-    case Type::BF16: call(BF16); break;  \
-    case Type::F32: call(float); break;  \
-    case Type::F64: call(double); break; \
-    case Type::I8: call(i8); break;      \
-    case Type::U8: call(u8); break;      \
-    case Type::I32: call(i32); break;    \
-    case Type::U32: call(u32); break;    \
-    case Type::I64: call(i64); break;    \
-    default: call(u64); break;           \
+#define SYMGPU_WITH_TYPE(type, call)        \
+  switch (type) {                           \
+    case Type::F16: call(F16); break;       \
+    case Type::BF16: call(BF16); break;     \
+    case Type::F32: call(float); break;     \
+    case Type::F64: call(double); break;    \
+    case Type::I8: call(i8); break;         \
+    case Type::U8: call(u8); break;         \
+    case Type::I32: call(i32); break;       \
+    case Type::U32: call(u32); break;       \
+    case Type::I64: call(i64); break;       \
+    case Type::F8E4M3: call(F8E4M3); break; \
+    case Type::F8E5M2: call(F8E5M2); break; \
+    default: call(u64); break;              \
   }
 
 }  // namespace symgpu

@@ -7,6 +7,7 @@ mod choice;
 mod communicator;
 mod direct;
 mod dma;
+mod float8;
 mod group;
 mod kernels;
 mod layout;
@@ -25,6 +26,7 @@ mod tuning;
 
 pub use choice::{BufferKind, Choice};
 pub use communicator::Communicator;
+pub use float8::{F8E4M3, F8E5M2};
 pub use options::{Algorithm, Collective, CommunicatorOptions};
 pub use reduction::{DataType, Reduce, ReduceAs, Reducible, Reduction};
 pub use tuning::Tuning;

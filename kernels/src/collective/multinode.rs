@@ -155,10 +155,12 @@ impl MultiNode {
 
     /// Whether every rank's elements must reach the owner, as a machine's partial result would change the answer.
     fn needs_all_inputs(&self, how: ReduceAs) -> bool {
-        use DataType::{BF16, F16, F32, F64};
+        use DataType::{BF16, F8E4M3, F8E5M2, F16, F32, F64};
         match how.data_type {
             // A machine's scaled sum would lose the small values of so narrow a type.
             F16 if how.reduce == Reduce::Mean => true,
+            // Rounding each machine's result would cost too many of the few digits.
+            F8E4M3 | F8E5M2 => true,
             F16 | BF16 | F32 | F64 => self.deterministic,
             _ => how.reduce == Reduce::Mean,
         }

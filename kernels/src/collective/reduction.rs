@@ -6,9 +6,11 @@ use std::str::FromStr;
 
 use symgpu_hal::{Error, Pod, Result, bf16, f16};
 
+use super::{F8E4M3, F8E5M2};
+
 /// How the ranks' elements are combined.
 ///
-/// 16-bit floats accumulate in `f32` and are rounded once. Integer sums and products wrap.
+/// 8-bit and 16-bit floats accumulate in `f32` and are rounded once. Integer sums and products wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -49,6 +51,10 @@ pub enum DataType {
     I64,
     /// `u64`
     U64,
+    /// [`F8E4M3`]
+    F8E4M3,
+    /// [`F8E5M2`]
+    F8E5M2,
 }
 
 /// The Rust type of a [`DataType`].
@@ -162,6 +168,8 @@ data_types! {
     U32 u32 "uint32";
     I64 i64 "int64";
     U64 u64 "uint64";
+    F8E4M3 F8E4M3 "float8_e4m3fn" "f8_e4m3";
+    F8E5M2 F8E5M2 "float8_e5m2" "f8_e5m2";
 }
 
 /// Implements `Display` and `FromStr` for an enum with `ALL` and `names`, whose first is the usual one.
@@ -197,7 +205,10 @@ mod tests {
 
     #[test]
     fn types_parse_as_model_files_spell_them() {
-        let parsed = ["BF16", "float32", " fp16\n", "f8"].map(|name| name.parse().ok());
-        assert_eq!(parsed, [Some(DataType::BF16), Some(DataType::F32), Some(DataType::F16), None]);
+        let parsed = ["BF16", "float32", " fp16\n", "f8", "F8_E4M3"].map(|name| name.parse().ok());
+        assert_eq!(
+            parsed,
+            [Some(DataType::BF16), Some(DataType::F32), Some(DataType::F16), None, Some(DataType::F8E4M3)]
+        );
     }
 }

@@ -50,6 +50,8 @@ fn from_float(data_type: DataType, value: f64) -> Option<u64> {
         DataType::BF16 => Some(bf16::from_f64(value).to_bits().into()),
         DataType::F32 => Some((value as f32).to_bits().into()),
         DataType::F64 => Some(value.to_bits()),
+        DataType::F8E4M3 => Some(F8E4M3::from_f32(value as f32).0.into()),
+        DataType::F8E5M2 => Some(F8E5M2::from_f32(value as f32).0.into()),
         _ => None,
     }
 }
@@ -94,6 +96,12 @@ pub fn reduce(how: ReduceAs, inputs: &[&[u8]]) -> Vec<u8> {
         }),
         DataType::F32 => each_element(inputs, |all: &[f32]| floats(reduce, all.iter().copied())),
         DataType::F64 => each_element(inputs, |all: &[f64]| floats(reduce, all.iter().copied())),
+        DataType::F8E4M3 => each_element(inputs, |all: &[F8E4M3]| {
+            F8E4M3::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))
+        }),
+        DataType::F8E5M2 => each_element(inputs, |all: &[F8E5M2]| {
+            F8E5M2::from_f32(floats(reduce, all.iter().map(|x| x.to_f32())))
+        }),
         DataType::I8 => integers!(i8),
         DataType::U8 => integers!(u8),
         DataType::I32 => integers!(i32),

@@ -221,7 +221,9 @@ fn special_values_end_and_keep_their_bits(cx: &Context, team: Team) -> Verdict {
     let mut rig = Rig::new(cx, &team, CommunicatorOptions::new(), 8 * count)?;
     for algorithm in ALGORITHMS {
         let trial = Trial { algorithm, values: Values::Special, ..Trial::new(Collective::AllReduce, count) };
-        for data_type in [DataType::F16, DataType::BF16, DataType::F32, DataType::F64] {
+        for data_type in
+            [DataType::F16, DataType::BF16, DataType::F32, DataType::F64, DataType::F8E4M3, DataType::F8E5M2]
+        {
             for reduce in [Reduce::Sum, Reduce::Min] {
                 rig.run(Trial { data_type, reduce, ..trial })?;
             }

@@ -61,6 +61,8 @@ fn encode(data_type: DataType, values: impl IntoIterator<Item = f64>) -> Vec<u8>
         DataType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
         DataType::F32 => (value as f32).to_bits().into(),
         DataType::F64 => value.to_bits(),
+        DataType::F8E4M3 => F8E4M3::from_f32(value as f32).0.into(),
+        DataType::F8E5M2 => F8E5M2::from_f32(value as f32).0.into(),
         _ => value as i64 as u64,
     };
     values
@@ -74,7 +76,12 @@ fn every_type(cx: &Context, team: &Team, options: MulticastOptions, into_copies:
     let pairs = DataType::ALL
         .iter()
         .flat_map(|&data_type| Reduce::ALL.iter().map(move |&reduce| (data_type, reduce)));
-    let pairs: Vec<_> = pairs.filter(|&(_, reduce)| !into_copies || reduce != Reduce::Mean).collect();
+    // Reducing into a copy rounds after every rank, in any order, and an 8-bit float holds few sums and products exactly.
+    let is_defined = |&(data_type, reduce): &(DataType, Reduce)| match data_type {
+        DataType::F8E4M3 | DataType::F8E5M2 => matches!(reduce, Reduce::Min | Reduce::Max),
+        _ => reduce != Reduce::Mean,
+    };
+    let pairs: Vec<_> = pairs.filter(|pair| !into_copies || is_defined(pair)).collect();
     let row = (8 * len).next_multiple_of(16);
     let (mut initial, mut own, mut expected) = (Vec::new(), Vec::new(), Vec::new());
     for &(data_type, reduce) in &pairs {
