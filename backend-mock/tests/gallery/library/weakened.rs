@@ -34,6 +34,8 @@ const NOT_FOR_RACES: &[(&str, &str, usize, &str)] = &[
     ("ll_copy", "bar.red", 1, VOTES),
     ("ll_reduce", "bar.red", 1, VOTES),
     ("cross_rank_barrier", "bar.red", 1, VOTES),
+    ("ll_two_shot", "bar.warp", 1, "it holds back the start of the next kernel"),
+    ("direct_sum", "bar.sync", 1, "it is the copy, for means, of one that sums run"),
     ("multimem_pipeline", "bar.red", 1, VOTES),
 ];
 
