@@ -242,7 +242,8 @@ impl Mock {
         Self { blocks_per_multiprocessor: blocks, ..self }
     }
 
-    /// The hardware queues of each device. The default is four for each rank on it, and at least 32.
+    /// The hardware queues of each device. The default is four for each rank on it, and at least the 8 that a
+    /// CUDA process has.
     pub fn hardware_queues(self, queues: u32) -> Self {
         Self { hardware_queues: Some(queues), ..self }
     }
@@ -328,7 +329,7 @@ impl Mock {
         info.ptx_target = Some(90);
         info.multiprocessors = self.multiprocessors.unwrap_or((2 * sharers).max(4));
         info.max_shared_memory_per_block = self.shared_memory;
-        info.hardware_queues = self.hardware_queues.unwrap_or((4 * sharers).max(32));
+        info.hardware_queues = self.hardware_queues.unwrap_or((4 * sharers).max(8));
         info.concurrent_processes = self.concurrent_processes;
         info.cooperative_launch = true;
         info.multicast = self.multicast && self.interconnect() == Topology::NvSwitch;

@@ -5,7 +5,7 @@
 mod meter;
 
 use symgpu_hal::{Launch, Result};
-use symgpu_kernels::{Communicator, Reduce};
+use symgpu_kernels::{Communicator, OneSided, Reduce};
 use symgpu_mock::{Checks, Mock};
 use symgpu_team::Team;
 
@@ -79,9 +79,10 @@ fn row(
     let (mebibytes, extra) = (touched as f64 / f64::from(1 << 20), on.peak.saturating_sub(off.peak));
     let share = extra as f64 / touched as f64;
     println!(
-        "{name:<11} {mebibytes:>11.1} {:>9.0} {:>8.0} {:>9.3} {share:>14.2}",
+        "{name:<11} {mebibytes:>11.1} {:>9.0} {:>8.0} {:>9.1} {:>11.3} {share:>15.2}",
         rate(&off),
         rate(&on),
+        on.seconds / off.seconds,
         on.seconds
     );
     Ok(())
@@ -130,15 +131,51 @@ fn all_reduce(len: usize) -> Result<()> {
     })
 }
 
+/// 8 ranks, each with 128 tokens of 7,168 16-bit values that go to 8 of 256 experts: a graph, replayed twice.
+fn experts() -> Result<()> {
+    const RANKS: usize = 8;
+    const TOKENS: usize = 128;
+    const TOP: usize = 8;
+    const WORDS: usize = 7168 / 2;
+    let data = |rank: usize| {
+        let experts = Vec::from_iter(random(TOKENS * TOP, RANKS + rank).into_iter().map(|number| number % 256));
+        let tokens = random(TOKENS * WORDS, rank);
+        let weight = |index: usize| sum(experts[index / WORDS * TOP..][..TOP].iter().copied());
+        let expected = tokens.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index))).collect();
+        [experts, tokens, expected]
+    };
+    let data: &[[Vec<u32>; 3]] = Vec::from_iter((0..RANKS).map(data)).leak();
+    row("experts", RANKS, RANKS * TOKENS * (TOP + 2) * WORDS * 4, move |team| {
+        let ([experts, tokens, expected], stream) = (&data[team.rank()], team.device().stream()?);
+        let module = team.device().load_ptx(include_str!("experts.ptx"))?;
+        let (inbox, output) = (team.alloc::<u32>(RANKS * TOKENS * TOP * WORDS)?, stream.alloc::<u32>(tokens.len())?);
+        let (experts, tokens) = (stream.upload(experts)?, stream.upload(tokens)?);
+        let steps = [(module.kernel("dispatch")?, &tokens), (module.kernel("combine")?, &output)];
+        let graph = stream.capture(|stream| {
+            steps.iter().try_for_each(|(kernel, local)| {
+                let (shape, rank) = (Launch::new(TOKENS as u32, 128), team.rank() as u32);
+                // SAFETY: both kernels take these arguments, and the buffers have the sizes that they assume.
+                unsafe { stream.launch(kernel, shape, &[&inbox.symmetric(), *local, &experts, &rank]) }?;
+                team.barrier(stream)
+            })
+        })?;
+        (0..2).try_for_each(|_| stream.replay(&graph))?;
+        expect(&stream, &output, expected)
+    })
+}
+
 fn main() -> Result<()> {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     println!("                        million thread-instructions/s");
-    println!("workload    touched MiB  no checks      all  CPU s, all  memory/touched");
+    println!("workload    touched MiB  no checks      all  slowdown  CPU s, all  memory/touched");
     for (name, fills_output, reference) in KERNELS.into_iter().filter(|(name, ..)| name.contains(&filter)) {
         [1, 10].into_iter().try_for_each(|scale| kernel(name, fills_output, reference, scale * ELEMENTS))?;
     }
     if "all-reduce".contains(&filter) {
         [1, 10].into_iter().try_for_each(|scale| all_reduce(scale * ELEMENTS))?;
+    }
+    if "experts".contains(&filter) {
+        experts()?;
     }
     Ok(())
 }

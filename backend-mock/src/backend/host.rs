@@ -262,6 +262,10 @@ impl Inspector for MockBackend {
         }
     }
 
+    fn callback(&self, stream: Option<RawStream>) {
+        self.machine.lock().note_callback(stream.map(|stream| stream.id));
+    }
+
     fn aside(&self, key: Option<usize>) {
         Caller::update(|caller| caller.aside = key);
     }

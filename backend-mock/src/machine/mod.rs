@@ -202,6 +202,11 @@ impl Locked<'_> {
             }
         }
         state.streams.push(stream, command, origin, host);
+        if let (Some(task), ThreadKind::Program) = (task, self.caller.kind)
+            && let Some(marker) = state.streams.mark_overflow(stream)
+        {
+            state.tasks[task].full_stream = Some(marker);
+        }
         if state.streams.get(stream).is_some_and(|stream| stream.backlog() % FULL_STREAM == 0) {
             state.streams.poll(&mut state.world);
             state.streams.run(&mut state.world, stream, FULL_STREAM as u32 / 2);

@@ -11,6 +11,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 use symgpu_hal::raw::{Wait, WaitKind};
 
+use super::streams::QUEUE_DEPTH;
 use super::tasks::{Phase, Waiting};
 use super::{Caller, Locked, Machine, State, ThreadKind};
 
@@ -231,8 +232,12 @@ impl Machine {
         std::mem::replace(&mut state.tasks[me].woken, Ok(true)).unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// Does the waiting that an earlier free owes.
-    fn finish_frees(&self, state: &mut Guard<'_>, me: usize) {
+    /// Does the waiting that an earlier free, or a call on a full stream, owes.
+    fn finish_blocked_calls(&self, state: &mut Guard<'_>, me: usize) {
+        if let Some(marker) = state.tasks[me].full_stream.take().filter(|marker| !marker.is_reached()) {
+            let what = format!("space on {}, which is full with {QUEUE_DEPTH} pieces of work", marker.place());
+            self.block(state, me, &Wait::needed(&what, Duration::MAX), Some(&mut || marker.is_reached()));
+        }
         state.tasks[me].held_by.retain(|marker| !marker.is_reached());
         while let Some(marker) = state.tasks[me].held_by.last().cloned() {
             let what = format!("a free to return, which waits for the work on {}", marker.place());
@@ -247,7 +252,7 @@ impl Machine {
         let (Some(me), false) = (caller.task, caller.kind == ThreadKind::Foreign || caller.polling) else {
             return self.wait_foreign(wait, ready);
         };
-        self.finish_frees(&mut self.state.lock(), me);
+        self.finish_blocked_calls(&mut self.state.lock(), me);
         if ready() {
             return true;
         }
@@ -257,15 +262,16 @@ impl Machine {
     }
 
     /// A thread that the runner did not start has no turn to give up. Its parent probably holds the turn while
-    /// it waits for this thread, so this thread keeps the machine going, and lends out one more turn.
+    /// it waits for this thread, so this thread keeps the machine going, and each such thread lends out one more turn.
     fn wait_foreign(&self, wait: Wait<'_>, ready: &mut (dyn FnMut() -> bool + Send)) -> bool {
         while !ready() {
             let Locked { mut state, .. } = self.lock();
             if wait.deadline.is_some_and(|deadline| u128::from(state.world.now()) >= deadline.as_nanos()) {
                 return false;
             }
+            state.tasks.foreign_waiters += 1;
             self.poll(&mut state);
-            let lend = state.running() < 2;
+            let lend = state.running() <= state.tasks.foreign_waiters;
             match state.choose(lend) {
                 Some(Choice::Task(index)) => state.hand_over(index),
                 Some(Choice::Stream(id)) => {
@@ -274,6 +280,7 @@ impl Machine {
                 }
                 None => Self::keep_real_time(&mut state),
             }
+            state.tasks.foreign_waiters -= 1;
         }
         true
     }
@@ -292,7 +299,7 @@ impl Locked<'_> {
             return;
         }
         state.tasks[me].caller = caller;
-        machine.finish_frees(state, me);
+        machine.finish_blocked_calls(state, me);
         let (polls, odds) = (state.tasks[me].fruitless_polls, state.world.schedule.calls_per_switch);
         if polls >= POLLS_PER_WAIT {
             state.tasks[me].fruitless_polls = 0;

@@ -87,7 +87,7 @@ impl State {
             let Phase::Waiting(waiting) = &task.phase else { continue };
             let timer = match (waiting.kind, task.kind) {
                 (WaitKind::Needed, _) => &mut timers.deadline,
-                (_, ThreadKind::Program) => &mut timers.sleep,
+                (_, kind) if kind == ThreadKind::Program || task.in_callback => &mut timers.sleep,
                 _ => &mut timers.background,
             };
             *timer = earliest(*timer, waiting.deadline);

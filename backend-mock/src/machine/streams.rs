@@ -19,6 +19,9 @@ use crate::work::{
 /// The simulated time that any command takes.
 const COMMAND_NANOSECONDS: u64 = 1000;
 
+/// The pieces of work that a stream holds, beyond which the library makes a call on a GPU wait.
+pub(super) const QUEUE_DEPTH: usize = 512;
+
 struct Entry {
     command: Command,
     origin: Origin,
@@ -39,6 +42,15 @@ pub(crate) struct Stream {
     /// Whether its handle is gone, so that it goes once it is empty.
     orphaned: bool,
     queue: VecDeque<Entry>,
+    /// How many of its entries [take space](Entry::takes_space).
+    pieces: usize,
+}
+
+impl Entry {
+    /// A whole graph is one piece of work on a GPU, and the library's own events are not the program's.
+    fn takes_space(&self) -> bool {
+        !self.origin.in_graph && !matches!(self.command, Command::Record(_)) && self.command.summary().is_some()
+    }
 }
 
 #[derive(Default)]
@@ -148,6 +160,7 @@ impl Stream {
 
     fn finish_head(&mut self, world: &mut World) {
         let Some(entry) = self.queue.pop_front() else { return };
+        self.pieces -= usize::from(entry.takes_space());
         world.spend(COMMAND_NANOSECONDS);
         world.progress += 1;
         let now = world.now();
@@ -176,7 +189,7 @@ impl Streams {
     ) -> u64 {
         let (id, speed) = (world.memory.new_id(), world.draw_speed());
         let mut stream =
-            Stream { executor, kind, rank, speed, blocked: false, orphaned: false, queue: VecDeque::new() };
+            Stream { executor, kind, rank, speed, blocked: false, orphaned: false, queue: VecDeque::new(), pieces: 0 };
         stream.executor.agent = world.add_agent(stream.agent(), creator);
         self.all.insert(id, stream);
         id
@@ -219,7 +232,16 @@ impl Streams {
             stream.blocked = false;
             self.active.push(id);
         }
-        stream.queue.push_back(Entry { command, origin, host: Some(host), logged: None, end: None });
+        let entry = Entry { command, origin, host: Some(host), logged: None, end: None };
+        stream.pieces += usize::from(entry.takes_space());
+        stream.queue.push_back(entry);
+    }
+
+    /// If a stream holds too much, marks the end of its oldest piece of work.
+    pub fn mark_overflow(&mut self, id: u64) -> Option<Arc<Marker>> {
+        let stream = self.all.get_mut(&id).filter(|stream| stream.pieces > QUEUE_DEPTH)?;
+        let oldest = stream.queue.iter_mut().find(|entry| entry.takes_space())?;
+        Some(oldest.end.get_or_insert_with(|| Marker::new(oldest.origin.rank, &stream.executor.name)).clone())
     }
 
     /// The sequence number of the oldest queued work.
@@ -317,6 +339,7 @@ impl Streams {
             stream.queue.retain_mut(|entry| {
                 let dropped = dropped(world, &stream.executor, entry);
                 if dropped {
+                    stream.pieces -= usize::from(entry.takes_space());
                     entry.command.abandon(world, &stream.executor);
                     entry.end.as_ref().inspect(|marker| marker.pass(world.now()));
                     world.progress += 1;

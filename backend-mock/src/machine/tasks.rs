@@ -63,6 +63,10 @@ pub(crate) struct Task {
     pub(super) woken: Result<bool, Panic>,
     /// The kernels that a free of this thread still waits for.
     pub held_by: Vec<Arc<Marker>>,
+    /// A full stream that it has queued on has space again once this is reached.
+    pub(super) full_stream: Option<Arc<Marker>>,
+    /// Whether it is a thread of the library that runs the program's callback now.
+    pub(super) in_callback: bool,
     pub fruitless_polls: u32,
     /// The event that it last found pending, to say which stream it waits for.
     pub awaited: Option<Arc<Marker>>,
@@ -80,6 +84,8 @@ pub(crate) struct Tasks {
     pub(super) activity: u64,
     /// When a thread that the runner did not start was last seen.
     pub(super) foreign_seen: Option<Instant>,
+    /// How many such threads are in a wait.
+    pub(super) foreign_waiters: usize,
     /// Whether there is nothing left to schedule.
     pub(super) over: bool,
     /// The first panic that ended a thread.
@@ -144,6 +150,19 @@ impl Task {
 }
 
 impl Locked<'_> {
+    /// The calling thread starts or ends a callback on a stream. A callback may tell its rank that the work before it
+    /// is done, in ways that the mock cannot see, so the rank's threads are ordered after that work from now on.
+    pub fn note_callback(&mut self, stream: Option<u64>) {
+        let Some(me) = self.caller.task else { return };
+        self.tasks[me].in_callback = stream.is_some();
+        let Some(stream) = stream.and_then(|id| self.streams.get(id)) else { return };
+        let (rank, agent, state) = (stream.rank, stream.executor.agent, &mut **self);
+        let done = state.world.snapshot(agent);
+        for task in state.tasks.alive().filter(|task| task.kind == ThreadKind::Program && task.rank == rank) {
+            state.world.acquire(task.agent, &done);
+        }
+    }
+
     /// Lets a thread that the program started by itself act for the task that runs, most likely its parent.
     pub(super) fn adopt(&mut self) {
         self.tasks.foreign_seen = Some(Instant::now());
@@ -214,6 +233,8 @@ impl Machine {
             wake: Arc::default(),
             woken: Ok(true),
             held_by: Vec::new(),
+            full_stream: None,
+            in_callback: false,
             fruitless_polls: 0,
             awaited: None,
             thread: None,

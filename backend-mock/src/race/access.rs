@@ -247,6 +247,7 @@ impl Checker {
             scope: access.scope,
             element: access.element_size as u8,
             same_value: false,
+            any_contents: false,
             non_coherent: access.non_coherent,
             // A wider store is data. Giving each a release would cost a clock for every word.
             idiom: self.accepts_idioms

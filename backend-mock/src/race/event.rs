@@ -100,6 +100,8 @@ pub(crate) struct Mode {
     pub(super) idiom: bool,
     /// As [`symgpu_ptx::Access::non_coherent`].
     pub(super) non_coherent: bool,
+    /// It may read bytes that nothing wrote.
+    pub(super) any_contents: bool,
 }
 
 impl Mode {
@@ -112,6 +114,7 @@ impl Mode {
         same_value: false,
         idiom: false,
         non_coherent: false,
+        any_contents: false,
     };
     /// A plain write, of any length.
     pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };
@@ -129,6 +132,10 @@ impl Mode {
     /// Says whether an atomic store writes what the word already holds.
     pub fn same_value(self, same_value: bool) -> Self {
         Self { same_value, ..self }
+    }
+
+    pub fn of_any_contents(self) -> Self {
+        Self { any_contents: true, ..self }
     }
 
     pub fn kind(self) -> AccessKind {

@@ -257,7 +257,7 @@ impl History {
         if !conflicts.is_empty() {
             (outcome.races, self.conflicts) = (true, conflicts);
         }
-        outcome.unwritten = !written && effect != Effect::Write;
+        outcome.unwritten = !written && effect != Effect::Write && !now.mode.any_contents;
         let had_data = if effect.writes() { outcome.rewrite } else { written };
         let new = Entry { stamp, lane: actor.lane, seen: false, had_data, last: false };
         if self.bound_length(&mut kept, new) {

@@ -1,11 +1,12 @@
-//! Waits that nothing ends, and the limits that cause them on real cards.
+//! Waits that nothing ends, and the limits that cause them on real GPUs.
 
 use std::time::Duration;
 
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{ErrorKind, Launch, Platform, Result};
 use symgpu_mock::{Checks, Deadlock, DeadlockCause, Finding, Mock};
-use symgpu_team::TeamOptions;
+use symgpu_kernels::OneSided;
+use symgpu_team::{Team, TeamOptions};
 
 use crate::support::*;
 
@@ -218,4 +219,34 @@ fn free_and_signal(free_first: bool) -> impl Fn(&Platform) -> Result<()> {
 fn a_free_waits_for_running_kernels() -> Result<()> {
     assert_eq!(deadlock(Mock::new(), free_and_signal(true)).cause, DeadlockCause::Free);
     Mock::new().explore_platform(8, free_and_signal(false))
+}
+
+#[test]
+fn a_call_on_a_full_stream_waits() -> Result<()> {
+    let program = |fills: usize| {
+        move |team: Team| {
+            let (stream, mut values) = (team.device().stream()?, team.device().alloc::<u32>(4)?);
+            // Rank 1 joins the stream's barrier only once rank 0 has queued everything.
+            if team.rank() == 1 {
+                team.host_barrier()?;
+            }
+            team.barrier(&stream)?;
+            (0..fills).try_for_each(|_| stream.fill(&mut values, 1))?;
+            if team.rank() == 0 {
+                team.host_barrier()?;
+            }
+            stream.synchronize()
+        }
+    };
+    Mock::new().ranks(2).explore(2, program(500))?;
+    let report = Mock::new().ranks(2).find(1, program(600))?.expect("a deadlock");
+    assert_mentions(report, &["deadlock", "full with 512 pieces"]);
+    Ok(())
+}
+
+#[test]
+fn a_device_has_eight_hardware_queues_by_default() -> Result<()> {
+    Mock::new().explore_platform(2, streams_meet(8))?;
+    assert_eq!(deadlock(Mock::new(), streams_meet(9)).cause, DeadlockCause::HardwareQueues);
+    Ok(())
 }

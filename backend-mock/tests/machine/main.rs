@@ -1,6 +1,7 @@
 //! The machine's own features. The contract that it shares with real backends is the conformance suite's.
 
 mod deadlocks;
+mod false_alarms;
 mod faults;
 mod free;
 mod memory;

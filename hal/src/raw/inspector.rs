@@ -54,6 +54,9 @@ pub trait Inspector: Send + Sync {
     /// does not order this thread. Housekeeping asks this way, so that it hides no missing wait.
     fn aside(&self, _key: Option<usize>) {}
 
+    /// This thread starts to run the program's callback for a stream, or with `None` has finished it.
+    fn callback(&self, _stream: Option<RawStream>) {}
+
     /// The other half of [`release`](Self::release).
     fn acquire(&self, _key: usize) {}
 }

@@ -67,12 +67,14 @@ impl Stream {
                 let wait = [WordOp::WaitAtLeast(flag.passed.address(0), number)];
                 // SAFETY: `usage` keeps the word, and the notifier or the error path below sets it.
                 unsafe { timeline.platform.backend().word_ops(timeline.raw, &wait) }?;
-                let flag = flag.clone();
+                let (flag, platform, raw) = (flag.clone(), timeline.platform.clone(), timeline.raw);
                 let run = move |before: &Event| {
                     let outcome = before.outcome().map_err(|error| error.during("Stream::callback"));
+                    platform.inspect(|inspector| inspector.callback(Some(raw)));
                     if catch_unwind(AssertUnwindSafe(|| body(outcome))).is_err() {
                         flag.has_panicked.store(true, Ordering::Release);
                     }
+                    platform.inspect(|inspector| inspector.callback(None));
                     flag.passed.store(0, number);
                 };
                 // Still under the stream's lock, so that callbacks are watched in their order.

@@ -83,7 +83,12 @@ impl Engines {
 
     /// Whether the queue has work in flight.
     pub fn is_dirty(&self, queue: usize) -> bool {
-        !self.of(queue).timeline().is_done(self.last[queue].load(Ordering::Acquire))
+        let timeline = self.of(queue).timeline();
+        let is_done = timeline.is_done(self.last[queue].load(Ordering::Acquire));
+        if is_done {
+            timeline.acquire();
+        }
+        !is_done
     }
 
     /// Waits for the queue's work, unless that is known to be done.
