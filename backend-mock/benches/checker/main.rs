@@ -138,17 +138,20 @@ fn experts() -> Result<()> {
     const TOP: usize = 8;
     const WORDS: usize = 7168 / 2;
     let data = |rank: usize| {
-        let experts = Vec::from_iter(random(TOKENS * TOP, RANKS + rank).into_iter().map(|number| number % 256));
+        let experts =
+            Vec::from_iter(random(TOKENS * TOP, RANKS + rank).into_iter().map(|number| number % 256));
         let tokens = random(TOKENS * WORDS, rank);
         let weight = |index: usize| sum(experts[index / WORDS * TOP..][..TOP].iter().copied());
-        let expected = tokens.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index))).collect();
+        let expected =
+            tokens.iter().enumerate().map(|(index, word)| word.wrapping_mul(weight(index))).collect();
         [experts, tokens, expected]
     };
     let data: &[[Vec<u32>; 3]] = Vec::from_iter((0..RANKS).map(data)).leak();
     row("experts", RANKS, RANKS * TOKENS * (TOP + 2) * WORDS * 4, move |team| {
         let ([experts, tokens, expected], stream) = (&data[team.rank()], team.device().stream()?);
         let module = team.device().load_ptx(include_str!("experts.ptx"))?;
-        let (inbox, output) = (team.alloc::<u32>(RANKS * TOKENS * TOP * WORDS)?, stream.alloc::<u32>(tokens.len())?);
+        let (inbox, output) =
+            (team.alloc::<u32>(RANKS * TOKENS * TOP * WORDS)?, stream.alloc::<u32>(tokens.len())?);
         let (experts, tokens) = (stream.upload(experts)?, stream.upload(tokens)?);
         let steps = [(module.kernel("dispatch")?, &tokens), (module.kernel("combine")?, &output)];
         let graph = stream.capture(|stream| {

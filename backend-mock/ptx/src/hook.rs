@@ -171,6 +171,9 @@ pub trait Hook {
     /// no memory and are not reported.
     fn warp_sync(&mut self, _site: Site) {}
 
+    /// Observes `griddepcontrol.wait`. The kernel before this one has always ended already.
+    fn await_previous_kernel(&mut self, _site: Site) {}
+
     /// Observes a hazard. The kernel goes on.
     fn hazard(&mut self, _hazard: &Hazard) {}
 

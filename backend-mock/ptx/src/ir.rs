@@ -361,6 +361,7 @@ pub enum Op {
     AsyncCopy(AsyncCopy),
     Mma(Mma),
     Fence(Ordering, Scope),
+    AwaitPreviousKernel,
     Collective(Collective),
     Barrier(Barrier),
     Sleep,

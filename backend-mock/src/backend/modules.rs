@@ -43,7 +43,10 @@ fn parse(image: &[u8]) -> Result<Arc<Module>> {
     if let Some((_, module)) = CACHE.lock().iter().rev().find(|(text, _)| **text == *image) {
         return Ok(module.clone());
     }
-    let module = Arc::new(Module::parse(image).map_err(invalid_kernel)?);
+    // As the CUDA backend does on sm_90, this wakes the instructions that PTX for older targets keeps in comments.
+    let awake = str::from_utf8(image).map(|text| text.replace("// from sm_90 on: ", ""));
+    let module =
+        Arc::new(Module::parse(awake.as_ref().map_or(image, String::as_bytes)).map_err(invalid_kernel)?);
     let mut cache = CACHE.lock();
     cache.push_back((image.into(), module.clone()));
     while cache.len() > 1024 || cache.iter().map(|(text, _)| text.len()).sum::<usize>() > CACHE_BYTES {
@@ -158,6 +161,7 @@ unsafe impl Modules for MockBackend {
         if let Ok((kernel, _)) = &decoded {
             info.max_threads_per_block =
                 kernel.required_block().map(|block| block.iter().product()).or(kernel.max_threads());
+            info.can_start_early = true;
             info.static_shared_memory = kernel.static_shared_bytes();
             info.parameter_sizes = Some(kernel.parameters().iter().map(|parameter| parameter.size).collect());
         }
@@ -212,10 +216,12 @@ unsafe impl Modules for MockBackend {
             Function::Ptx { module, kernel, variables } => {
                 config.dynamic_shared_bytes = u32::try_from(launch.shared_memory).unwrap_or(u32::MAX);
                 config.variables_base = variables.unwrap_or(0);
-                let (parameters, cooperative) = (lay_out(&kernel, arguments)?, launch.cooperative);
+                let (parameters, &Launch { cooperative, early_start, .. }) =
+                    (lay_out(&kernel, arguments)?, launch);
                 let launch = symgpu_ptx::Launch::new(kernel, config, &parameters)
                     .map_err(|error| Error::invalid(error.to_string()))?;
-                let program = Program { module, launch, parameters: parameters.into(), cooperative };
+                let program =
+                    Program { module, launch, parameters: parameters.into(), cooperative, early_start };
                 self.machine.call(Call::Launch)?.submit(stream, KernelLaunch::new(program))
             }
             Function::StandIn(name, body) => {

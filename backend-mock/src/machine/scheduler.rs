@@ -235,7 +235,8 @@ impl Machine {
     /// Does the waiting that an earlier free, or a call on a full stream, owes.
     fn finish_blocked_calls(&self, state: &mut Guard<'_>, me: usize) {
         if let Some(marker) = state.tasks[me].full_stream.take().filter(|marker| !marker.is_reached()) {
-            let what = format!("space on {}, which is full with {QUEUE_DEPTH} pieces of work", marker.place());
+            let what =
+                format!("space on {}, which is full with {QUEUE_DEPTH} pieces of work", marker.place());
             self.block(state, me, &Wait::needed(&what, Duration::MAX), Some(&mut || marker.is_reached()));
         }
         state.tasks[me].held_by.retain(|marker| !marker.is_reached());

@@ -49,7 +49,9 @@ pub(crate) struct Stream {
 impl Entry {
     /// A whole graph is one piece of work on a GPU, and the library's own events are not the program's.
     fn takes_space(&self) -> bool {
-        !self.origin.in_graph && !matches!(self.command, Command::Record(_)) && self.command.summary().is_some()
+        !self.origin.in_graph
+            && !matches!(self.command, Command::Record(_))
+            && self.command.summary().is_some()
     }
 }
 
@@ -188,8 +190,16 @@ impl Streams {
         creator: &Clock,
     ) -> u64 {
         let (id, speed) = (world.memory.new_id(), world.draw_speed());
-        let mut stream =
-            Stream { executor, kind, rank, speed, blocked: false, orphaned: false, queue: VecDeque::new(), pieces: 0 };
+        let mut stream = Stream {
+            executor,
+            kind,
+            rank,
+            speed,
+            blocked: false,
+            orphaned: false,
+            queue: VecDeque::new(),
+            pieces: 0,
+        };
         stream.executor.agent = world.add_agent(stream.agent(), creator);
         self.all.insert(id, stream);
         id

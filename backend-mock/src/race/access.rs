@@ -98,13 +98,21 @@ impl<'a> AccessCheck<'a> {
         bytes.step_by(self.stamp.mode.element.max(1).into())
     }
 
-    /// Remembers whose write a strong read returned, to explain a later race.
-    fn note_reads_from(&self, sync_log: &mut SyncLog, region: &Region, offset: u64, lane: u8, start: &Clock) {
+    /// Remembers whose write a strong read returned, to explain a later race. Returns that write, unless the
+    /// edge is known already.
+    fn note_reads_from(
+        &self,
+        sync_log: &mut SyncLog,
+        region: &Region,
+        offset: u64,
+        lane: u8,
+        start: &Clock,
+    ) -> Option<&Stamp> {
         let reader = self.stamp;
-        let Some((writer, writer_lane)) = self.history.last_write(region.shadow.get(offset)) else { return };
+        let (writer, writer_lane) = self.history.last_write(region.shadow.get(offset))?;
         let own = writer.same_warp(reader) && writer_lane == lane;
         if !writer.mode.is_strong() || own || sync_log.extend_last(writer, writer_lane, reader, lane) {
-            return;
+            return None;
         }
         let signal = region.signals.get(&offset);
         let offer =
@@ -119,6 +127,7 @@ impl<'a> AccessCheck<'a> {
             stale: writer.is_in(start, writer_lane) || signal.is_some_and(|signal| signal.repeated),
             serial: self.serial,
         });
+        Some(writer)
     }
 
     fn check_cell(&mut self, cell: Cell, target: Target, actor: &Actor<'_>) -> Outcome {
@@ -246,13 +255,12 @@ impl Checker {
             ordering: access.ordering,
             scope: access.scope,
             element: access.element_size as u8,
-            same_value: false,
-            any_contents: false,
             non_coherent: access.non_coherent,
             // A wider store is data. Giving each a release would cost a clock for every word.
             idiom: self.accepts_idioms
                 && matches!(access.ordering, Ordering::Volatile | Ordering::Relaxed)
                 && (effect == Effect::Read || access.size <= 8),
+            ..Mode::READ
         };
         self.warp_access(id, access.site, mode, access.size.into(), targets);
     }
@@ -309,7 +317,16 @@ impl Checker {
             let Some(memory) = self.regions.get_mut(target.region.0) else { continue };
             let (lane, bytes) = (target.lane, target.offset..target.offset + size);
             if observes {
-                checking.note_reads_from(&mut state.sync_log, memory, target.offset, lane, &state.clock);
+                let writer =
+                    checking.note_reads_from(&mut state.sync_log, memory, target.offset, lane, &state.clock);
+                // A kernel's start and end act as fences, so the work before the writer's kernel precedes the work
+                // after the reader's.
+                if let (Some(writer), Some((_, after))) = (writer, &mut state.kernel)
+                    && writer.is_atomic_with(&stamp)
+                    && !writer.mode.early
+                {
+                    after.join(&writer.run.start);
+                }
                 for signal in checking.words(bytes.clone()).filter_map(|offset| memory.signals.get(&offset)) {
                     block.observe(&stamp, lane, signal.offer(&stamp, Some(id)));
                 }

@@ -75,6 +75,8 @@ pub(super) struct Block {
     common: ThreadClocks,
     warps: Vec<Warp>,
     pending_barriers: Vec<PendingBarrier>,
+    /// For each warp of a kernel that may start early, the lanes that have waited for the kernel before.
+    awaited: Vec<u32>,
 }
 
 impl Block {
@@ -82,11 +84,15 @@ impl Block {
         let warps =
             (0..threads.div_ceil(WARP_SIZE as u32)).map(|_| Warp { time: 1, ..Warp::default() }).collect();
         let common = ThreadClocks { seen: start, ..ThreadClocks::default() };
-        Self { run, shared, index, threads, phase: 0, common, warps, pending_barriers: Vec::new() }
+        let awaited =
+            vec![0; if run.operation.early_start { threads.div_ceil(WARP_SIZE as u32) as usize } else { 0 }];
+        Self { run, shared, index, threads, phase: 0, common, warps, pending_barriers: Vec::new(), awaited }
     }
 
     pub fn stamp(&self, site: Site, mode: Mode) -> Stamp {
         let time = self.warps[site.warp as usize].time;
+        let early = self.awaited.get(site.warp as usize).is_some_and(|awaited| site.lanes.0 & !awaited != 0);
+        let mode = Mode { early, ..mode };
         let (block, phase) = (self.index, self.phase);
         Stamp { run: self.run.clone(), block, time, phase, line: site.line, warp: site.warp as u8, mode }
     }
@@ -263,7 +269,16 @@ impl Block {
         }
     }
 
+    pub fn await_previous_kernel(&mut self, site: Site) {
+        if let Some(awaited) = self.awaited.get_mut(site.warp as usize) {
+            *awaited |= site.lanes.0;
+        }
+    }
+
     pub fn sync_warp(&mut self, site: Site) {
+        if self.awaited.get(site.warp as usize).is_some_and(|awaited| awaited & site.lanes.0 != 0) {
+            self.await_previous_kernel(site);
+        }
         let (warp, lanes) = (site.warp as u8, site.lanes.0);
         let time = self.advance(warp);
         let mut clocks = ThreadClocks::default();
@@ -296,6 +311,11 @@ impl Block {
 
     pub fn complete(&mut self, barrier: u32, released: &[Lanes]) {
         let PendingBarrier { mut clocks, arrivals, .. } = self.take_pending(barrier);
+        if arrivals.iter().any(|&(warp, lanes, ..)| {
+            self.awaited.get(usize::from(warp)).is_some_and(|awaited| awaited & lanes != 0)
+        }) {
+            self.awaited.iter_mut().zip(released).for_each(|(awaited, lanes)| *awaited |= lanes.0);
+        }
         if released.iter().map(|lanes| lanes.0.count_ones()).sum::<u32>() == self.threads {
             self.common.join(&clocks);
             self.phase = self.warps.iter().map(|warp| warp.time).max().unwrap_or(0);

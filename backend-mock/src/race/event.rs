@@ -40,6 +40,8 @@ pub(crate) struct Operation {
     pub enqueued: u64,
     /// A kernel's module, which may know its lines' source.
     pub module: Option<Arc<symgpu_ptx::Module>>,
+    /// It is a programmatic dependent launch (PDL), which on a GPU may overlap the kernel before it.
+    pub early_start: bool,
 }
 
 /// One execution of an operation.
@@ -102,6 +104,8 @@ pub(crate) struct Mode {
     pub(super) non_coherent: bool,
     /// It may read bytes that nothing wrote.
     pub(super) any_contents: bool,
+    /// Its kernel may have started early, and its thread has not waited for the kernel before.
+    pub(super) early: bool,
 }
 
 impl Mode {
@@ -115,6 +119,7 @@ impl Mode {
         idiom: false,
         non_coherent: false,
         any_contents: false,
+        early: false,
     };
     /// A plain write, of any length.
     pub const WRITE: Self = Self { effect: Effect::Write, ..Self::READ };
@@ -210,6 +215,13 @@ impl Stamp {
         let (run, mut clock) = (&*self.run, self.run.start.clone());
         clock.add_threads(run.slot, run.tick, Path::block(self.block, run.blocks), None, self.phase);
         clock
+    }
+
+    /// Whether this access may be made while the kernel of `past` still runs, although that is ahead on the stream.
+    pub fn overtakes(&self, past: &Self) -> bool {
+        self.mode.early
+            && past.is_kernel()
+            && (past.run.slot, past.run.tick + 1) == (self.run.slot, self.run.tick)
     }
 
     /// The narrowest scope that holds the threads of both.

@@ -245,6 +245,8 @@ impl History {
             let agrees = same_value && past.mode.effect == Effect::Write && past.same_run(now);
             if contested && !ordered && !agrees {
                 conflicts.push((entry, None));
+            } else if contested && now.overtakes(past) {
+                conflicts.push((entry, Some(Cause::MissingKernelWait)));
             } else if now.mode.non_coherent && wrote && !past.is_in(&now.run.start, entry.lane) {
                 conflicts.push((entry, Some(Cause::NonCoherentLoad)));
             }

@@ -266,6 +266,13 @@ impl Checker {
         }
     }
 
+    /// As [`symgpu_ptx::Hook::await_previous_kernel`].
+    pub fn await_previous_kernel(&mut self, block: BlockId, site: Site) {
+        if let Some(block) = self.blocks.get_mut(block.place) {
+            block.await_previous_kernel(site);
+        }
+    }
+
     /// As [`symgpu_ptx::Hook::warp_sync`].
     pub fn warp_sync(&mut self, block: BlockId, site: Site) {
         if let Some(block) = self.blocks.get_mut(block.place) {

@@ -87,6 +87,8 @@ pub enum Cause {
     MissingProxyFence,
     /// A non-coherent load reads data that was written while its kernel ran.
     NonCoherentLoad,
+    /// A kernel that may start early touches what the kernel before it uses, and has not waited for that one.
+    MissingKernelWait,
 }
 
 impl Cause {
@@ -111,6 +113,7 @@ impl Cause {
         Self::MissingCopyWait,
         Self::MissingProxyFence,
         Self::NonCoherentLoad,
+        Self::MissingKernelWait,
     ];
 
     /// Its name in a suppression, such as `missing-event-wait`.
@@ -201,6 +204,10 @@ impl Cause {
             Self::NonCoherentLoad => (
                 "non-coherent load of data that changes",
                 "ld.global.nc may return a stale value even after an acquire: drop __ldg, or const __restrict__",
+            ),
+            Self::MissingKernelWait => (
+                "missing wait for the previous kernel",
+                "with Launch::early_start, call await_previous_kernel() before touching memory",
             ),
             Self::Unknown => (
                 "cause unknown",

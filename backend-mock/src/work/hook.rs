@@ -318,6 +318,12 @@ impl Hook for WarpHook<'_, '_> {
         }
     }
 
+    fn await_previous_kernel(&mut self, site: Site) {
+        if let Some((checker, block)) = self.checker() {
+            checker.await_previous_kernel(block, site);
+        }
+    }
+
     fn hazard(&mut self, hazard: &Hazard) {
         if let Some((checker, block)) = self.checker() {
             checker.hazard(block, hazard);

@@ -18,6 +18,7 @@ pub(crate) struct Program {
     pub launch: Launch,
     pub parameters: Arc<[u8]>,
     pub cooperative: bool,
+    pub early_start: bool,
 }
 
 pub(crate) struct KernelLaunch {
@@ -52,7 +53,7 @@ impl KernelLaunch {
     }
 
     fn start(&self, context: &mut Context<'_>) -> Outcome<Grid> {
-        let Program { module, launch, parameters, cooperative } = &*self.program;
+        let Program { module, launch, parameters, cooperative, early_start } = &*self.program;
         let (name, mut launch) = (launch.kernel().name(), launch.clone());
         if *cooperative {
             let fail = |context: &Context<'_>, message| {
@@ -68,7 +69,11 @@ impl KernelLaunch {
                 .map_err(|error| fail(context, error.to_string()))?;
         }
         if let (Some(checker), Some(agent)) = (&mut context.world.checker, context.executor.agent) {
-            let operation = Operation { module: Some(module.clone()), ..context.origin.operation(name) };
+            let operation = Operation {
+                module: Some(module.clone()),
+                early_start: *early_start,
+                ..context.origin.operation(name)
+            };
             checker.begin_kernel(agent, operation, launch.block_count());
         }
         Ok(Grid::new(module.clone(), launch))

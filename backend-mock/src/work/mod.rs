@@ -48,6 +48,7 @@ impl Origin {
             in_graph: self.in_graph,
             enqueued: self.sequence,
             module: None,
+            early_start: false,
         }
     }
 }

@@ -52,7 +52,8 @@ impl Transfer {
         let (to, target) = context.locate("copy", self.to, self.bytes)?;
         target.copy_from(to.offset, source, from.offset, self.bytes);
         // The library moves the whole of a buffer that it reallocates, whatever the program has written of it.
-        let read = if context.origin.call == "Team::realloc" { Mode::READ.of_any_contents() } else { Mode::READ };
+        let read =
+            if context.origin.call == "Team::realloc" { Mode::READ.of_any_contents() } else { Mode::READ };
         context.observe("copy", read, from, self.bytes);
         context.observe("copy", Mode::WRITE, to, self.bytes);
         finish(context, self.bytes)

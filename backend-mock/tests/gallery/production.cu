@@ -73,3 +73,11 @@ SYMGPU_KERNEL void wait_or_trap(const u64* flag, u64 nanoseconds) {
     if (now_ns() - start > nanoseconds) __trap();
   }
 }
+
+// Launched with `early_start`, so on a GPU it may overlap the launch before it.
+SYMGPU_KERNEL void increment(u32* values, u32 bug) {
+  if (!bug && threadIdx.x == 0) await_previous_kernel();
+  __syncthreads();
+  values[grid_index()] += 1;
+  await_previous_kernel();
+}

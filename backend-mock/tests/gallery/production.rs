@@ -228,3 +228,15 @@ fn a_kernel_that_traps_after_its_own_timeout_is_a_deadlock() {
     });
     assert!(report.to_string().contains("a change of bytes 0..8 of `flag`"), "{report}");
 }
+
+#[test]
+fn a_kernel_that_starts_early_and_waits_too_late() {
+    exhibit(Mock::new(), Expect::Race(Cause::MissingKernelWait), |team, bug| {
+        let (kernels, stream) = (load(team, PRODUCTION)?, team.device().stream()?);
+        let (values, shape) = (stream.zeros::<u32>(128)?, Launch::new(2, 64).early_start());
+        (0..2)
+            .try_for_each(|_| launch(&stream, &kernels, "increment", shape, &[&values, &u32::from(bug)]))?;
+        assert_eq!(stream.download(&values)?, [2; 128]);
+        Ok(())
+    });
+}

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use symgpu_hal::raw::WordOp;
 use symgpu_hal::{ErrorKind, Launch, Platform, Result};
-use symgpu_mock::{Checks, Deadlock, DeadlockCause, Finding, Mock};
 use symgpu_kernels::OneSided;
+use symgpu_mock::{Checks, Deadlock, DeadlockCause, Finding, Mock};
 use symgpu_team::{Team, TeamOptions};
 
 use crate::support::*;

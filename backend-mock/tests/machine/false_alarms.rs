@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use symgpu_hal::{Result, Stream};
-use symgpu_kernels::{Communicator, Reduce};
+use symgpu_kernels::{Communicator, OneSided, Reduce};
 use symgpu_mock::{Cause, Finding, Mock};
 use symgpu_team::{DmaQueues, Team};
 
@@ -64,6 +64,18 @@ fn a_queue_that_is_seen_clean_has_finished() -> Result<()> {
 }
 
 #[test]
+fn an_all_reduce_of_packets_orders_the_ranks() -> Result<()> {
+    is_clean(|team, stream| {
+        let (comm, inbox, mut loss) =
+            (Communicator::new(&team)?, team.zeros::<u32>(4)?, stream.zeros::<f32>(1)?);
+        team.put(&stream, &inbox, &stream.upload(&[7; 4])?, 1 - team.rank())?;
+        comm.all_reduce_in_place(&stream, &mut loss, Reduce::Sum)?;
+        assert_eq!(stream.download(&inbox)?, [7; 4]);
+        Ok(())
+    })
+}
+
+#[test]
 fn every_rank_may_join_a_thread_that_queues_callbacks() -> Result<()> {
     Mock::new().ranks(4).explore(4, |team| {
         let work = || {
@@ -96,7 +108,10 @@ fn reused_staging_memory_hides_no_race() -> Result<()> {
             compute.synchronize()
         })?;
         let found = run.findings();
-        assert!(matches!(found, [Finding::Race(race)] if race.cause == Cause::MissingEventWait && race.count == 2), "{run:?}");
+        assert!(
+            matches!(found, [Finding::Race(race)] if race.cause == Cause::MissingEventWait && race.count == 2),
+            "{run:?}"
+        );
     }
     Ok(())
 }

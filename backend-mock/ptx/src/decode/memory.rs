@@ -330,9 +330,11 @@ impl<'a> Builder<'_, 'a> {
         Ok(())
     }
 
-    /// Instructions that change only speed. A kernel starts after its predecessor has ended, so
-    /// `griddepcontrol` is one of them.
+    /// Instructions that change no value here.
     pub fn hint(&mut self, opcode: &mut Opcode<'a>, operands: &[Operand<'a>]) -> Result<()> {
+        if opcode.name == "griddepcontrol" && opcode.take("wait") {
+            self.emit(Op::AwaitPreviousKernel, &[], &[]);
+        }
         while opcode.take_with(Some).is_some() {}
         if let ("createpolicy", [policy, ..]) = (opcode.name, operands) {
             let policy = self.output(policy, Type::U64)?;

@@ -100,6 +100,7 @@ impl Turn<'_> {
                 &Op::Fence(ordering, scope) => {
                     self.hook.fence(self.site(instruction, lanes), ordering, scope)
                 }
+                Op::AwaitPreviousKernel => self.hook.await_previous_kernel(self.site(instruction, lanes)),
                 Op::Sleep if self.warp.spin.is_pushed() => {}
                 Op::Sleep => {
                     // PTX allows a sleep to end after a millisecond.

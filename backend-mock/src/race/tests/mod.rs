@@ -62,7 +62,14 @@ impl Bench {
 
     fn operation(&mut self, name: &str) -> Operation {
         self.enqueued += 1;
-        Operation { name: name.into(), caller: None, in_graph: false, enqueued: self.enqueued, module: None }
+        Operation {
+            name: name.into(),
+            caller: None,
+            in_graph: false,
+            enqueued: self.enqueued,
+            module: None,
+            early_start: false,
+        }
     }
 
     /// Takes the first race that was found since the last call.

@@ -34,6 +34,8 @@ struct Done {
     mode: Mode,
     /// The reads that returned its value, or a later one.
     observers: Set,
+    /// What happened before its kernel started.
+    start: Set,
 }
 
 impl Done {
@@ -54,6 +56,10 @@ struct Running {
 struct Model {
     done: Vec<Done>,
     releases: [Vec<(Place, [Set; 3])>; WORDS as usize],
+    /// For each stream, what precedes the start of its running kernel, and what precedes the kernel's end because the
+    /// kernel read another's atomic write.
+    starts: [Set; 3],
+    ends: [Set; 3],
 }
 
 impl Model {
@@ -67,6 +73,10 @@ impl Model {
             if level <= scope {
                 *(if mode.acquires() { &mut knows.seen } else { &mut knows.observed[level] }) |= sets[level];
             }
+        }
+        let last = self.done.iter().rfind(|past| past.word == word && past.mode.effect.writes());
+        if let Some(writer) = last.filter(|writer| observes && writer.atomic_with(place, mode)) {
+            self.ends[place.0] |= writer.start;
         }
         let mut races = false;
         for (index, past) in self.done.iter_mut().enumerate().filter(|(_, past)| past.word == word) {
@@ -88,13 +98,19 @@ impl Model {
             let set = |level: usize| if mode.releases() { knows.seen } else { knows.fenced[level] };
             releases.push((place, [0, 1, 2].map(|level| if level <= scope { set(level) } else { 0 })));
         }
-        self.done.push(Done { place, thread, word, mode, observers: 0 });
+        self.done.push(Done { place, thread, word, mode, observers: 0, start: self.starts[place.0] });
         races
     }
 
     fn races(&self, place: Place, thread: usize, knows: &Knows, mode: Mode, word: u64) -> bool {
         let done = self.done.iter().map(|past| Done { ..*past }).collect();
-        Self { done, releases: self.releases.clone() }.access(place, thread, &mut knows.clone(), mode, word)
+        Self { done, releases: self.releases.clone(), ..*self }.access(
+            place,
+            thread,
+            &mut knows.clone(),
+            mode,
+            word,
+        )
     }
 
     /// Whether the checker keeps all accesses to `word` that matter. It keeps only a few of each kernel's.
@@ -155,8 +171,9 @@ fn compare(seed: u64) -> bool {
         let who = thread(block.id, THREADS[index]);
         match random.u8(..32) {
             0 => {
-                let seen =
-                    kernels[stream].iter().flat_map(|b| &b.threads).fold(0, |all, knows| all | knows.seen);
+                let threads = kernels[stream].iter().flat_map(|block| &block.threads);
+                let seen = threads.fold(model.ends[stream], |all, knows| all | knows.seen);
+                model.starts[stream] = seen;
                 kernels[stream].iter().for_each(|block| bench.checker.end_block(block.id));
                 bench.checker.end_kernel(streams[stream]);
                 kernels[stream] = start(&mut bench, stream, step, seen);

@@ -199,9 +199,9 @@ fn a_warp_that_only_arrives_publishes_and_learns_nothing() {
 fn what_one_thread_acquired_holds_for_the_stream_after_the_kernel() {
     for (ordering, expected) in [(Acquire, None), (Relaxed, Some(Cause::MissingAcquire))] {
         let mut bench = Bench::new();
-        let (sender, stream) = (bench.stream(0), bench.stream(1));
-        bench.copy(sender, Mode::WRITE, DATA..DATA + 8).unwrap();
-        bench.signal(sender, FLAG);
+        let (sender, stream) = (thread(bench.kernel(0), 0), bench.stream(1));
+        bench.word(sender, Mode::WRITE, DATA).unwrap();
+        bench.word(sender, strong(Write, Release, Sys), FLAG).unwrap();
         bench.launch(stream, 1);
         let block = bench.block(stream, 0, 64);
         bench.word(thread(block, 37), strong(Read, ordering, Sys), FLAG).unwrap();

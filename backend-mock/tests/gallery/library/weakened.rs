@@ -37,10 +37,14 @@ const NOT_FOR_RACES: &[(&str, &str, usize, &str)] = &[
     ("ll_two_shot", "bar.warp", 1, "it holds back the start of the next kernel"),
     ("direct_sum", "bar.sync", 1, "it is the copy, for means, of one that sums run"),
     ("multimem_pipeline", "bar.red", 1, VOTES),
+    ("cross_rank_barrier", "fence", 1, ONLY_SIGNALS),
+    ("cross_rank_barrier", "ld.acquire", 1, ONLY_SIGNALS),
 ];
 
 const ALWAYS_ENTERS: &str =
     "it serves calls that start with no cross-rank barrier, and this kernel has none such";
+
+const ONLY_SIGNALS: &str = "the kernel touches no data, and its own start and end count as fences";
 
 const VOTES: &str = "it only tells the block that the team has failed";
 
