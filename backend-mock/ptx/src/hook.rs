@@ -174,6 +174,11 @@ pub trait Hook {
     /// Observes `griddepcontrol.wait`. The kernel before this one has always ended already.
     fn await_previous_kernel(&mut self, _site: Site) {}
 
+    /// Whether a load that lies outside shared memory may go on, with an arbitrary value.
+    fn excuses_read(&mut self, _site: Site) -> bool {
+        false
+    }
+
     /// Observes a hazard. The kernel goes on.
     fn hazard(&mut self, _hazard: &Hazard) {}
 

@@ -7,7 +7,7 @@ use symgpu_ptx::{AccessKind as Instruction, Hazard, HazardKind, Ordering, WARP_S
 
 use super::clock::Clock;
 use super::event::{Actor, Effect, Mode, Operation, Stamp};
-use super::history::{Cell, History, LaneMemo, Outcome, Past};
+use super::history::{Cell, Contents, History, LaneMemo, Outcome, Past};
 use super::memory::{Region, RegionId};
 use super::report::Cause;
 use super::signal::{BlockId, ByScope};
@@ -33,7 +33,7 @@ struct Finding {
     /// `None` for a read of memory that nothing wrote.
     earlier: Option<Past>,
     lane: u8,
-    rewrite: bool,
+    rewrite: Contents,
 }
 
 /// One for each place of an earlier access.
@@ -284,7 +284,7 @@ impl Checker {
         let [earlier, now] = hazard.sides.map(|(site, writes)| Past {
             stamp: block.stamp(site, if writes { Mode::WRITE } else { Mode::READ }),
             lane: site.lanes.0.trailing_zeros() as u8,
-            rewrite: false,
+            rewrite: Contents::Other,
             cause: Some(match hazard.kind {
                 HazardKind::MissingWait => Cause::MissingCopyWait,
                 HazardKind::MissingProxyFence => Cause::MissingProxyFence,

@@ -9,7 +9,7 @@ use symgpu_ptx::Scope;
 
 use super::AgentState;
 use super::event::{Effect, Stamp};
-use super::history::Past;
+use super::history::{Contents, Past};
 use super::report::{Access, AgentKind, Cause};
 use super::sync_log::{ReadsFrom, SyncLog};
 
@@ -247,11 +247,15 @@ fn to_write(
         (data.is_in(&signal.run.start, sender.lane), signal.run.operation.enqueued < from.operation.enqueued)
     };
     let writes = data.mode.effect.writes();
+    let is_next_round = match sender.rewrite {
+        Contents::Other => false,
+        Contents::Reused => after,
+        // In a loop, the text does not show which comes first.
+        Contents::ReusedInLoop => after || data.same_run(signal),
+    };
     Some(match () {
         () if before => Link::Holds,
-        () if writes && sender.rewrite && (after || data.same_run(signal)) => {
-            Link::Lacks(Cause::BufferReused, Fit::MoveAfterWrite)
-        }
+        () if writes && is_next_round => Link::Lacks(Cause::BufferReused, Fit::MoveAfterWrite),
         () if after => Link::Lacks(
             Cause::SignalBeforeData,
             if writes { Fit::MoveAfterWrite } else { Fit::MoveAfterRead },

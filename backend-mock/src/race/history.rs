@@ -51,10 +51,22 @@ struct Entry {
     lane: u8,
     /// A strong write that a reader saw which is no longer in the list.
     seen: bool,
-    /// The memory held data when the access came: for a read any, for a write the same rank's.
-    had_data: bool,
+    /// What the memory held when the access came. For a read, any data counts as `Reused`.
+    found: Contents,
     /// Ends a stored list.
     last: bool,
+}
+
+/// What a write replaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Contents {
+    /// Nothing, or what another kind of operation or another rank wrote, as in setting a buffer up.
+    #[default]
+    Other,
+    /// What an earlier operation of the same name and rank wrote, as the next round of a protocol does.
+    Reused,
+    /// What the same launch wrote, so that the rounds are those of a loop.
+    ReusedInLoop,
 }
 
 type List = SmallVec<[Entry; 16]>;
@@ -64,7 +76,7 @@ type List = SmallVec<[Entry; 16]>;
 pub(super) struct Past {
     pub stamp: Stamp,
     pub lane: u8,
-    pub rewrite: bool,
+    pub rewrite: Contents,
     /// Why it conflicts with the later access, if that is certain.
     pub cause: Option<Cause>,
 }
@@ -76,8 +88,7 @@ pub(super) struct Outcome {
     /// It races with the accesses in [`History::conflicts`].
     races: bool,
     pub unwritten: bool,
-    /// The access is a write over an earlier write of the same rank.
-    pub rewrite: bool,
+    pub rewrite: Contents,
     /// The cell had a strong write, so it may have released something.
     pub was_strong: bool,
 }
@@ -217,7 +228,7 @@ impl History {
             cause,
             stamp: self.stamp(*entry).clone(),
             lane: entry.lane,
-            rewrite: entry.had_data,
+            rewrite: entry.found,
         })
     }
 
@@ -227,16 +238,17 @@ impl History {
         let now = actor.stamp;
         let effect = now.mode.effect;
         let (old, mut conflicts) = (self.load(cell), Vec::new());
-        let mut outcome = Outcome { cell, races: false, unwritten: false, rewrite: false, was_strong: false };
+        let mut outcome =
+            Outcome { cell, races: false, unwritten: false, rewrite: Contents::Other, was_strong: false };
         let mut written = cell == Cell::WRITTEN;
         let mut kept = List::new();
         for (index, &entry) in old.iter().enumerate() {
             let past = self.stamp(entry);
             let wrote = past.mode.effect.writes();
-            written |= wrote || entry.had_data;
+            written |= wrote || entry.found != Contents::Other;
             if wrote {
                 outcome.was_strong |= past.mode.is_strong();
-                outcome.rewrite = effect.writes() && is_rewrite(past, now);
+                outcome.rewrite = if effect.writes() { contents(past, now) } else { Contents::Other };
             }
             let replaceable = replaces(now, past);
             let contested = (wrote || effect.writes()) && !past.is_atomic_with(now);
@@ -260,8 +272,8 @@ impl History {
             (outcome.races, self.conflicts) = (true, conflicts);
         }
         outcome.unwritten = !written && effect != Effect::Write && !now.mode.any_contents;
-        let had_data = if effect.writes() { outcome.rewrite } else { written };
-        let new = Entry { stamp, lane: actor.lane, seen: false, had_data, last: false };
+        let found = if !effect.writes() && written { Contents::Reused } else { outcome.rewrite };
+        let new = Entry { stamp, lane: actor.lane, seen: false, found, last: false };
         if self.bound_length(&mut kept, new) {
             kept.push(new);
         }
@@ -416,11 +428,15 @@ fn replaces(now: &Stamp, past: &Stamp) -> bool {
     old.is_strong() && old.element == new.element && no_wider && (new.effect.writes() || !old.effect.writes())
 }
 
-/// Whether `now` overwrites what the same kind of operation of its rank wrote before, as the next round
-/// of a protocol does, and setting a buffer up does not.
-fn is_rewrite(past: &Stamp, now: &Stamp) -> bool {
+fn contents(past: &Stamp, now: &Stamp) -> Contents {
     let (before, after) = (&past.run, &now.run);
-    before.agent.rank == after.agent.rank && before.operation.name == after.operation.name
+    if past.same_run(now) {
+        Contents::ReusedInLoop
+    } else if before.agent.rank == after.agent.rank && before.operation.name == after.operation.name {
+        Contents::Reused
+    } else {
+        Contents::Other
+    }
 }
 
 fn mix(hash: u64, word: u64) -> u64 {

@@ -48,7 +48,7 @@ pub use self::report::{Access, AccessKind, AgentKind, Cause, KernelThread, Race}
 pub(crate) use self::signal::BlockId;
 use self::sync_log::SyncLog;
 
-const SHARED_MEMORY: &str = "shared memory";
+pub(crate) const SHARED_MEMORY: &str = "shared memory";
 
 /// Names an [`Agent`] until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

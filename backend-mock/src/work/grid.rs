@@ -60,7 +60,7 @@ pub(crate) struct Grid {
     /// With the time at which each wakes.
     sleeping: Vec<(WarpId, u64)>,
     instructions: u64,
-    excused_reads: Vec<(u32, Option<String>)>,
+    excused_reads: Vec<(u32, String)>,
 }
 
 struct Resident {
@@ -229,12 +229,13 @@ impl Grid {
             excused_reads: &mut self.excused_reads,
             stale,
             violation: None,
+            suppression: None,
             read_clock: false,
         };
         let result = resident.block.run(warp.1, budget, &mut hook);
-        let WarpHook { violation, read_clock, .. } = hook;
-        let progress =
-            result.map_err(|fault| explain(&fault, violation, &self.module, &self.launch, context))?;
+        let WarpHook { violation, suppression, read_clock, .. } = hook;
+        let progress = result
+            .map_err(|fault| explain(&fault, violation, suppression, &self.module, &self.launch, context))?;
         context.world.spend(progress.instructions);
         context.world.effort += progress.instructions;
         context.world.thread_instructions += progress.thread_instructions;
@@ -388,6 +389,7 @@ impl Grid {
 fn explain(
     fault: &Fault,
     violation: Option<Box<Violation>>,
+    suppression: Option<String>,
     module: &Module,
     launch: &Launch,
     context: &Context<'_>,
@@ -411,5 +413,6 @@ fn explain(
         }
     };
     violation.message += &place;
+    violation.suppression = suppression;
     context.refuse(*violation, name, line)
 }

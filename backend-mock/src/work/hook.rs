@@ -9,7 +9,7 @@ use super::Context;
 use crate::findings::MemoryErrorKind;
 use crate::machine::World;
 use crate::memory::{Accessor, POISON, Place, Violation, word};
-use crate::race::{BlockId, Checker, Target};
+use crate::race::{BlockId, Checker, SHARED_MEMORY, Target};
 use crate::suppress::line_for_out_of_bounds_read;
 use crate::traffic::Endpoint;
 
@@ -22,11 +22,13 @@ pub(super) struct WarpHook<'a, 'b> {
     pub module: &'a Module,
     pub kernel: &'a str,
     /// The lines at which a suppression allows a read out of bounds, each with the buffer that it misses.
-    pub excused_reads: &'a mut Vec<(u32, Option<String>)>,
+    pub excused_reads: &'a mut Vec<(u32, String)>,
     /// Addresses that the warp has polled and that have not changed since, which the checker need not see again.
     /// Sorted.
     pub stale: &'a [u64],
     pub violation: Option<Box<Violation>>,
+    /// The line that would suppress the fault, if one can.
+    pub suppression: Option<String>,
     pub read_clock: bool,
 }
 
@@ -84,30 +86,31 @@ impl WarpHook<'_, '_> {
         Denied { lane, message: self.violation.insert(violation).message.clone() }
     }
 
-    /// Whether the violation just noted is a read out of bounds that a suppression allows. If it is such a read
-    /// and none does, its message gains the line that would.
+    /// Whether a suppression allows the read out of bounds at this line. If not, it notes the one that would.
     #[cold]
-    fn excuses(&mut self, access: &Access<'_>) -> bool {
-        let is_read = matches!(access.kind, AccessKind::Load);
-        let Some(violation) =
-            self.violation.as_mut().filter(|found| is_read && found.kind == MemoryErrorKind::OutOfBounds)
-        else {
-            return false;
-        };
-        let (line, world) = (access.site.line, &mut *self.context.world);
-        let key = (line, violation.buffer.clone());
+    fn is_suppressed(&mut self, line: u32, buffer: String) -> bool {
+        let (key, world) = ((line, buffer), &mut *self.context.world);
         if !self.excused_reads.contains(&key) {
             let source = self.module.source_location(line).map(|source| source.to_string());
             let read = crate::Access::kernel_read(self.kernel, line, source, self.context.origin.caller);
-            let buffer = violation.buffer.as_deref().unwrap_or_default();
-            if !world.suppressions.hide_out_of_bounds_read(&read, buffer, &mut world.used_suppressions) {
-                violation.suppression = Some(line_for_out_of_bounds_read(&read));
+            if !world.suppressions.hide_out_of_bounds_read(&read, &key.1, &mut world.used_suppressions) {
+                self.suppression = Some(line_for_out_of_bounds_read(&read));
                 return false;
             }
             self.excused_reads.push(key);
         }
         self.violation = None;
         true
+    }
+
+    /// Whether the violation just noted is a read out of bounds that a suppression allows.
+    fn excuses(&mut self, access: &Access<'_>) -> bool {
+        match (&self.violation, access.kind) {
+            (Some(found), AccessKind::Load) if found.kind == MemoryErrorKind::OutOfBounds => {
+                self.is_suppressed(access.site.line, found.buffer.clone().unwrap_or_default())
+            }
+            _ => false,
+        }
     }
 
     fn accessor(&self) -> Accessor {
@@ -322,6 +325,10 @@ impl Hook for WarpHook<'_, '_> {
         if let Some((checker, block)) = self.checker() {
             checker.await_previous_kernel(block, site);
         }
+    }
+
+    fn excuses_read(&mut self, site: Site) -> bool {
+        self.is_suppressed(site.line, SHARED_MEMORY.into())
     }
 
     fn hazard(&mut self, hazard: &Hazard) {

@@ -62,9 +62,12 @@ template __global__ void scale<u32>(u32*, u32);
 
 }  // namespace stats
 
-// It loads before it checks the bound, and drops what lay past the end.
+// It loads, from global and from shared memory, before it checks the bound, and drops what lay past the end.
 SYMGPU_KERNEL void load_then_mask(const u32* values, u32 len, u32* out) {
+  __shared__ volatile u32 staged[20];
   u32 value = *(const volatile u32*)(values + threadIdx.x);
+  if (threadIdx.x < len) staged[threadIdx.x] = value;
+  value = staged[threadIdx.x];
   out[threadIdx.x] = threadIdx.x < len ? value : 0;
 }
 

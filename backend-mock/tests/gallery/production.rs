@@ -212,10 +212,14 @@ fn a_read_out_of_bounds_is_suppressed_only_by_name() -> Result<()> {
         assert_eq!(stream.download(&out)?[18..22], [18, 19, 0, 0]);
         Ok(())
     };
-    let report = Mock::new().suppress("all = { kernel = 'load_then_mask' }").find(1, program)?.unwrap();
-    let Finding::Memory(error) = &report.findings[0] else { panic!("{report}") };
-    assert_eq!(error.kind, MemoryErrorKind::OutOfBounds);
-    Mock::new().suppress(error.suppression.as_ref().unwrap()).explore(2, program)
+    let mut mock = Mock::new().suppress("all = { kernel = 'load_then_mask' }");
+    for memory in ["which has 80 bytes", "of shared memory"] {
+        let report = mock.find(1, program)?.unwrap();
+        let Finding::Memory(error) = &report.findings[0] else { panic!("{report}") };
+        assert!(error.kind == MemoryErrorKind::OutOfBounds && error.message.contains(memory), "{report}");
+        mock = mock.suppress(error.suppression.as_ref().unwrap());
+    }
+    mock.explore(2, program)
 }
 
 #[test]

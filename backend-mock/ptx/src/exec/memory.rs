@@ -171,7 +171,14 @@ impl Turn<'_> {
     fn access(&mut self, instruction: &Instruction, memory: &Memory, space: Space, lanes: u32) -> Step<bool> {
         let global = matches!(space, Space::Global);
         if !global {
-            self.confine(memory, space, lanes)?;
+            if let Err(stop) = self.confine(memory, space, lanes) {
+                let is_shared_load = matches!((space, memory.transfer), (Space::Shared, Transfer::Load(_)));
+                if !is_shared_load || !self.hook.excuses_read(self.site(instruction, 1 << stop.lane)) {
+                    return Err(stop);
+                }
+                let rest = lanes & !(1 << stop.lane);
+                return if rest == 0 { Ok(false) } else { self.access(instruction, memory, space, rest) };
+            }
             if self.common.copies.is_some() && space == Space::Shared {
                 let (size, reads) =
                     (memory.element_size * memory.count, matches!(memory.transfer, Transfer::Load(_)));
