@@ -120,6 +120,60 @@ def matrix_forms() -> Iterator[Form]:
         yield Form(f"{start} stmatrix.{shape} [x6], {registers}; {read_back} {end}", ["b32"] * 4)
 
 
+def tensor_forms() -> Iterator[Form]:
+    """Multiplies small whole numbers, whose sums are exact in any order, and mixes what each lane ends up with."""
+    shapes = [("f32", "f16", 8), ("f32", "f16", 16), ("f16", "f16", 8), ("f16", "f16", 16), ("f32", "bf16", 8)]
+    shapes += [("f32", "bf16", 16), ("f32", "tf32", 4), ("f32", "tf32", 8)]
+    shapes += [("s32", ty, depth) for ty in ("s8", "u8") for depth in (16, 32)]
+
+    def fill(register: str, ty: str, seed: int) -> str:
+        code = f"mad.lo.u32 {register}, {'abc'[seed % 3]}, {2 * seed + 1}, i;"
+        if ty[0] in "su":
+            return code
+        code += f" bfe.s32 n, {register}, 2, 3; cvt.rn.f32.s32 x10, n; bfe.s32 n, {register}, 6, 3; cvt.rn.f32.s32 x11, n;"
+        return code + (f" mov.b32 {register}, x10;" if width(ty) == 32 else f" cvt.rn.{ty}x2.f32 {register}, x10, x11;")
+
+    def vector(first: int, count: int) -> str:
+        return "{" + ", ".join(f"x{k}" for k in range(first, first + count)) + "}"
+
+    for total, ty, depth in shapes:
+        start = " ".join(fill(f"x{k}", ty if k < 6 else total, k) for k in range(10))
+        per_b, sums = depth * width(ty) // 128, vector(6, width(total) // 8)
+        for saturate in ["", ".satfinite"] if total == "s32" else [""]:
+            opcode = f"mma.sync.aligned.m16n8k{depth}.row.col{saturate}.{total}.{ty}.{ty}.{total}"
+            end = "mad.lo.u32 d, x6, 31, x7; mad.lo.u32 d, d, 31, x8; mad.lo.u32 d, d, 31, x9;"
+            yield Form(f"{start} {opcode} {sums}, {vector(0, 2 * per_b)}, {vector(4, per_b)}, {sums}; {end}", ["b32"] * 4)
+
+
+def copy_forms() -> Iterator[Form]:
+    """Asynchronous copies of a block's part of `a`, which each thread then reads at another thread's place."""
+    start = (
+        ".shared .align 16 .b8 cells[2048]; .shared .align 8 .b64 full; mov.u32 x4, cells; mov.u32 n, %tid.x;"
+        " setp.eq.u32 p, n, 0; mad.lo.u32 x5, n, 4, x4; xor.b32 x6, n, 77; mad.lo.u32 x6, x6, 4, x4;"
+        " sub.u32 x7, i, n; ld.param.u64 w0, [pa]; mad.wide.u32 w1, i, 4, w0; mad.wide.u32 w0, x7, 4, w0;"
+        " @p mbarrier.init.shared.b64 [full], 1; fence.mbarrier_init.release.cluster; fence.proxy.async; bar.sync 0;"
+    )
+    load = "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    wait = (
+        "mov.u32 x8, 0; again: mbarrier.test_wait.parity.shared.b64 q, [full], 0; add.u32 x8, x8, 1;"
+        " setp.gt.or.u32 q, x8, 1000000, q; @!q bra again; ld.shared.u32 d, [x6];"
+    )
+    halves = f"{load} [x4], [w0], 512, [full]; {load} [x4+512], [w0+512], 512, [full];"
+    for body in [
+        f"@p mbarrier.arrive.expect_tx.shared.b64 _, [full], 1024; {halves} {wait}",
+        f"{halves} @p mbarrier.arrive.expect_tx.shared.b64 _, [full], 1024; {wait}",
+        f"@p mbarrier.expect_tx.shared.b64 [full], 1040; {halves} @p mbarrier.arrive.shared.b64 _, [full];"
+        f" @p mbarrier.complete_tx.shared.b64 [full], 16; {wait}",
+        "cp.async.ca.shared.global [x5], [w1], 4; cp.async.commit_group; cp.async.ca.shared.global [x5+1024], [w1], 4, 2;"
+        " cp.async.commit_group; cp.async.wait_group 1; ld.shared.u32 x0, [x5]; cp.async.wait_group 0; bar.sync 0;"
+        " ld.shared.u32 d, [x6+1024]; add.u32 d, d, x0;",
+        "st.shared.u32 [x6], a; fence.proxy.async.shared::cta; bar.sync 0; ld.param.u64 w2, [pd];"
+        " mad.wide.u32 w2, x7, 4, w2; @p cp.async.bulk.global.shared::cta.bulk_group [w2+8192], [x4], 1024;"
+        " cp.async.bulk.commit_group; cp.async.bulk.wait_group 0; mov.u32 d, a;",
+    ]:
+        yield Form(f"{start} {body}", ["b32"] * 2)
+
+
 def bit_forms() -> Iterator[Form]:
     for t in ["b16", "b32", "b64"]:
         yield from (form(f"{op}.{t}", t, t, t) for op in ["and", "or", "xor"])
@@ -304,6 +358,8 @@ def modules() -> Iterator[tuple[str, str, str]]:
         "bits": bit_forms(),
         "video": video_forms(),
         "matrix": matrix_forms(),
+        "tensor": tensor_forms(),
+        "copies": copy_forms(),
         "float": float_forms(),
         "approximate": approximate_forms(),
         "conversion": conversion_forms(),
