@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use symgpu_base::error::{Error, Result};
+use symgpu_base::extensions::Extensions;
 
-use crate::allocator::pool::{Pool, Space};
-use crate::platform::{Extensions, Platform};
+use crate::allocator::{Pool, Space};
+use crate::platform::Platform;
 use crate::raw::{DeviceInfo, Link, Ordinal};
 
 /// One GPU. Clones are cheap, and what was made on it keeps working after the last clone is dropped.

@@ -1,5 +1,6 @@
 //! What symgpu's other crates need beyond the documented API. It may change in any release.
 #![allow(missing_docs, missing_debug_implementations, reason = "each item is documented where it is defined")]
+#![allow(clippy::needless_arbitrary_self_type, reason = "`expose` treats the receiver as any argument")]
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,16 +11,16 @@ use bytemuck::Pod;
 use easy_ext::ext;
 use symgpu_base::error::Result;
 
-use crate::allocator::pool::Space;
+use crate::allocator::Space;
 use crate::device::Device;
-use crate::lifetime::resource::{Place, Resource};
+use crate::lifetime::{Place, Resource};
 use crate::memory::symmetric::{Symmetric, SymmetricHandle};
 use crate::memory::words::HostWords;
 use crate::platform::Platform;
 use crate::raw::{Backend, Host, Inspector, Ordinal, RawStream, Release};
 use crate::stream::event::Event;
 use crate::stream::queue::{Stream, StreamOptions};
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::{View, ViewMut};
 
 pub use crate::allocator::allocation::{Allocation, size_in_bytes};
@@ -34,49 +35,68 @@ pub use crate::view::{Readable, Writable};
 pub use symgpu_base::error::log_failure;
 pub use symgpu_base::exit::stop_if_exiting;
 
-// A method with no comment forwards to the one of the same name, which is documented there.
-
-#[ext(PlatformInternals)]
-pub impl Platform {
-    fn host(&self) -> &dyn Host {
-        self.host()
-    }
-
-    fn inspector(&self) -> Option<&dyn Inspector> {
-        self.inspector()
-    }
-
-    #[inline]
-    fn inspect(&self, tell: impl FnOnce(&dyn Inspector)) {
-        self.inspect(tell);
-    }
-
-    fn require_same(&self, other: &Platform) -> Result<()> {
-        self.require_same(other)
-    }
-
-    fn release(
-        &self,
-        what: Release,
-        device: Ordinal,
-        action: impl FnOnce(&dyn Backend) -> Result<()> + Send + 'static,
-    ) {
-        self.release(what, device, action);
-    }
-
-    /// Whether something that was dropped still waits for its queued work.
-    fn has_deferred_drops(&self) -> bool {
-        !self.drops().is_empty()
-    }
-
-    fn collect(&self) {
-        self.collect();
-    }
-
-    fn await_frees(&self, timeout: Duration) {
-        self.await_frees(timeout);
-    }
+/// Declares a trait whose methods forward to the crate's own of the same name, which are documented there.
+/// A last block holds methods that only the trait has.
+macro_rules! expose {
+    ($name:ident $([$($generics:tt)*])? for $type:ty {
+        $(fn $method:ident $(<$generic:ident>)? ($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*
+        $({ $($own:tt)* })?
+    }) => {
+        #[ext($name)]
+        pub impl $(<$($generics)*>)? $type {
+            $(#[inline] fn $method $(<$generic>)? ($($argument: $kind),*) $(-> $result)? {
+                Self::$method($($argument),*)
+            })*
+            $($($own)*)?
+        }
+    };
 }
+
+expose!(PlatformInternals for Platform {
+    fn host(self: &Self) -> &dyn Host;
+    fn inspector(self: &Self) -> Option<&dyn Inspector>;
+    fn inspect(self: &Self, tell: impl FnOnce(&dyn Inspector));
+    fn require_same(self: &Self, other: &Platform) -> Result<()>;
+    fn release(self: &Self, what: Release, device: Ordinal, action: impl FnOnce(&dyn Backend) -> Result<()> + Send + 'static);
+    fn collect(self: &Self);
+    fn await_frees(self: &Self, timeout: Duration);
+    {
+        /// Whether something that was dropped still waits for its queued work.
+        fn has_deferred_drops(&self) -> bool {
+            !self.drops().is_empty()
+        }
+    }
+});
+
+expose!(StreamInternals for Stream {
+    fn owning(device: &Device, raw: RawStream, options: &StreamOptions) -> Stream;
+    fn enqueue<R>(self: &Self, usage: &Usage<'_>, enqueue: impl FnOnce(&dyn Backend, RawStream) -> Result<R>) -> Result<R>;
+    fn keep_for_queued(self: &Self, usage: &Usage<'_>);
+    fn copy_bytes(self: &Self, to: View<'_, u8>, from: View<'_, u8>) -> Result<()>;
+    fn refuse_capture(self: &Self) -> Result<()>;
+    fn timeline(self: &Self) -> &Arc<Timeline>;
+});
+
+expose!(EventInternals for Event {
+    fn poll(self: &Self) -> Result<bool>;
+});
+
+expose!(UsageInternals['a] for Usage<'a> {
+    fn ring(self: &mut Self, doorbell: Option<&'a Arc<Doorbell>>) -> &mut Self;
+});
+
+expose!(HostWordsInternals for HostWords {
+    fn atomics(self: &Self) -> &[AtomicU64];
+});
+
+expose!(ViewInternals['a, T: Pod] for View<'a, T> {
+    fn new(allocation: &'a Arc<Allocation>, len: usize) -> Self;
+    fn allocation(self: &Self) -> &'a Arc<Allocation>;
+});
+
+expose!(ViewMutInternals['a, T: Pod] for ViewMut<'a, T> {
+    fn new(view: View<'a, T>) -> Self;
+});
 
 #[ext(DeviceInternals)]
 pub impl Device {
@@ -113,82 +133,6 @@ pub impl Device {
         ask: impl FnMut() -> Result<R>,
     ) -> Result<R> {
         self.pool(Space::Device).with_reclaim(bytes, missing, timeout, ask)
-    }
-}
-
-#[ext(StreamInternals)]
-pub impl Stream {
-    fn owning(device: &Device, raw: RawStream, options: &StreamOptions) -> Stream {
-        Self::owning(device, raw, options)
-    }
-
-    #[inline]
-    fn enqueue<R>(
-        &self,
-        usage: &Usage<'_>,
-        enqueue: impl FnOnce(&dyn Backend, RawStream) -> Result<R>,
-    ) -> Result<R> {
-        self.enqueue(usage, enqueue)
-    }
-
-    fn keep_for_queued(&self, usage: &Usage<'_>) {
-        self.keep_for_queued(usage);
-    }
-
-    fn copy_bytes(&self, to: View<'_, u8>, from: View<'_, u8>) -> Result<()> {
-        self.copy_bytes(to, from)
-    }
-
-    fn refuse_capture(&self) -> Result<()> {
-        self.refuse_capture()
-    }
-
-    #[inline]
-    fn timeline(&self) -> &Arc<Timeline> {
-        self.timeline()
-    }
-}
-
-#[ext(EventInternals)]
-pub impl Event {
-    fn poll(&self) -> Result<bool> {
-        self.poll()
-    }
-}
-
-#[ext(UsageInternals)]
-pub impl<'a> Usage<'a> {
-    #[inline]
-    fn ring(&mut self, doorbell: Option<&'a Arc<Doorbell>>) -> &mut Self {
-        self.ring(doorbell)
-    }
-}
-
-#[ext(HostWordsInternals)]
-pub impl HostWords {
-    fn atomics(&self) -> &[AtomicU64] {
-        self.atomics()
-    }
-}
-
-#[ext(ViewInternals)]
-pub impl<'a, T: Pod> View<'a, T> {
-    #[inline]
-    fn new(allocation: &'a Arc<Allocation>, len: usize) -> Self {
-        Self::new(allocation, len)
-    }
-
-    #[inline]
-    fn allocation(&self) -> &'a Arc<Allocation> {
-        self.allocation()
-    }
-}
-
-#[ext(ViewMutInternals)]
-pub impl<'a, T: Pod> ViewMut<'a, T> {
-    #[inline]
-    fn new(view: View<'a, T>) -> Self {
-        Self::new(view)
     }
 }
 

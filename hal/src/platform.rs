@@ -1,6 +1,5 @@
 //! A backend with the safe API on top.
 
-use std::any::Any;
 use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Weak};
@@ -8,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use symgpu_base::error::{Error, Result};
+use symgpu_base::extensions::Extensions;
 
 use crate::raw::{Backend, Host, Inspector, Wait};
 
@@ -32,23 +32,8 @@ struct Shared {
     backend: Arc<dyn Backend>,
     inspected: bool,
     device_count: usize,
+    /// The modules above keep their shared state here.
     extensions: Extensions,
-}
-
-/// One value of each type, made on first use. The modules above keep their shared state here.
-#[derive(Default)]
-pub(crate) struct Extensions(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
-
-impl Extensions {
-    pub fn get<T: Send + Sync + 'static>(&self, make: impl FnOnce() -> T) -> Arc<T> {
-        let mut values = self.0.lock();
-        let found = values.iter().find(|any| any.is::<T>()).and_then(|any| any.clone().downcast().ok());
-        found.unwrap_or_else(|| {
-            let made = Arc::new(make());
-            values.push(made.clone());
-            made
-        })
-    }
 }
 
 /// Libraries that know nothing of each other must still share one record for each device.

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use symgpu_base::error::{Error, Result};
 
-use crate::allocator::allocation::Allocation;
-use crate::lifetime::resource::Place;
+use crate::allocator::Allocation;
+use crate::lifetime::Place;
 use crate::raw::Address;
 
 /// A range that work may read.

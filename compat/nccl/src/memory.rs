@@ -1,10 +1,10 @@
-//! `ncclMemAlloc`, registration and windows.
+//! `ncclMemAlloc`, registration and windows, suspend and resume.
 
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use symgpu::prelude::*;
-use symgpu::{Buffer, Error, ErrorKind, Uncached};
+use symgpu::{Buffer, Error, ErrorKind, Result, Team, Uncached};
 
 use crate::abi::{Done, Handle, exports, required};
 use crate::communicator::{Comm, Window, new_handle, platform};
@@ -14,8 +14,15 @@ use crate::group::{Setup, add_setup};
 const PAGE: usize = 2 << 20;
 /// `NCCL_WIN_COLL_SYMMETRIC`: every rank passes the same offsets of the window to each collective.
 const SYMMETRIC: i32 = 1;
+const SUSPEND_MEMORY: i32 = 1;
 
 static ALLOCATIONS: Mutex<BTreeMap<u64, Buffer<u8>>> = Mutex::new(BTreeMap::new());
+
+fn on_team(comm: Handle, call: impl FnOnce(&Team) -> Result<()> + Send + 'static) -> Result<Done> {
+    let comm = Comm::find(comm)?;
+    let team = comm.joined()?.team().clone();
+    add_setup(Setup { comms: vec![comm], task: Box::new(move || call(&team)) })
+}
 
 exports! {
     fn ncclMemAlloc(out: Option<&mut u64>, bytes: usize) {
@@ -33,6 +40,12 @@ exports! {
         }
         Ok(Done::Now)
     }
+
+    fn ncclCommSuspend(comm: Handle, flags: i32) {
+        on_team(comm, move |team| if flags & SUSPEND_MEMORY != 0 { team.sleep().map(drop) } else { Ok(()) })
+    }
+
+    fn ncclCommResume(comm: Handle) { on_team(comm, Team::wake) }
 
     // This registration involves no other rank, so it cannot make the memory reachable. It is only a hint in NCCL too.
     fn ncclCommRegister(comm: Handle, _address: u64, _bytes: usize, out: Option<&mut Handle>) {

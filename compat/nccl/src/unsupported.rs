@@ -21,8 +21,6 @@ exports! {
     }
     fn ncclRedOpDestroy(_operation: i32, _comm: usize) { lacks("premultiplied sum") }
 
-    fn ncclCommSuspend(_comm: usize, _flags: i32) { lacks("suspend and resume") }
-    fn ncclCommResume(_comm: usize) { lacks("suspend and resume") }
     fn ncclCommMemStats(_comm: usize, _which: i32, _out: usize) { lacks("memory statistics") }
 
     fn ncclCommRevoke(_comm: usize, _flags: i32) { lacks("revoke") }

@@ -23,6 +23,7 @@ int ncclGetUniqueId(Id*), ncclCommInitRank(Comm*, int, Id, int), ncclCommInitRan
 int ncclCommInitAll(Comm*, int, const int*), ncclCommSplit(Comm, int, int, Comm*, Config*), ncclCommDestroy(Comm);
 int ncclCommShrink(Comm, int*, int, Comm*, Config*, int), ncclCommAbort(Comm), ncclCommGetAsyncError(Comm, int*);
 int ncclCommCount(Comm, int*), ncclCommUserRank(Comm, int*), ncclCommCuDevice(Comm, int*), ncclGroupStart(void), ncclGroupEnd(void);
+int ncclCommSuspend(Comm, int), ncclCommResume(Comm);
 int ncclMemAlloc(Pointer*, size_t), ncclMemFree(Pointer), ncclDevCommCreate(Comm, void*, void*);
 int ncclCommWindowRegister(Comm, Pointer, size_t, void**, int), ncclCommWindowDeregister(Comm, void*);
 int ncclAllReduce(Pointer, Pointer, size_t, int, int, Comm, Stream), ncclReduce(Pointer, Pointer, size_t, int, int, int, Comm, Stream);
@@ -152,6 +153,10 @@ static void capture(void) {
       OK(cuGraphLaunch(executable[r], rank[r].stream));
     }
     CHECK(1, out, ALL, sum(i));
+    // The graphs outlive a suspension.
+    GROUP(ncclCommSuspend(rank[r].comm, 1));
+    FAILS(ncclAllReduce(rank[0].in, rank[0].out, ALL, INT32, SUM, ON(0)), INVALID_USAGE, "asleep");
+    GROUP(ncclCommResume(rank[r].comm));
   }
 }
 

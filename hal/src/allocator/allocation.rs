@@ -8,11 +8,11 @@ use std::sync::atomic::AtomicBool;
 
 use symgpu_base::error::{Error, Result};
 
-use crate::allocator::pool::{Block, Pool};
-use crate::lifetime::resource::{Place, Resource};
+use crate::allocator::{Block, Pool};
+use crate::lifetime::{Place, Resource};
 use crate::platform::Platform;
 use crate::raw::{ALIGNMENT, Address, Ordinal};
-use crate::timeline::uses::{UseLog, Uses};
+use crate::timeline::{UseLog, Uses};
 
 /// A range of memory with the work that uses it. Buffers and graphs share it.
 #[allow(missing_debug_implementations)]

@@ -13,15 +13,13 @@ use rustc_hash::FxHashMap;
 use symgpu_base::error::{Error, ErrorKind, Result, log_failure};
 use symgpu_base::lock::{POOL, RankedMutex};
 use symgpu_base::spin_lock::SpinLock;
+use symgpu_base::unfreed::Unfreed;
 
-use crate::allocator::allocation::Allocation;
-use crate::allocator::policy::{NoGrowth, Uncached};
-use crate::allocator::unfreed::Unfreed;
-use crate::lifetime::resource::Place;
+use crate::allocator::{Allocation, NoGrowth, Uncached};
+use crate::lifetime::Place;
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Address, Backend, Ordinal, RawPinned, Release};
-use crate::timeline::progress::Timeline;
-use crate::timeline::uses::Uses;
+use crate::timeline::{Timeline, Uses};
 
 /// How many of a bin's newest blocks are looked at, and how many of its oldest are asked about.
 const LOOK_AT: usize = 16;
@@ -146,7 +144,7 @@ fn search(bin: &mut VecDeque<(Block, Uses)>, stream: Option<&Arc<Timeline>>) -> 
 
 impl Pool {
     pub fn new(platform: &Platform, device: Ordinal, space: Space, capacity: u64) -> Arc<Self> {
-        let (state, unfreed) = (RankedMutex::default(), Arc::new(Unfreed::new()));
+        let (state, unfreed) = (RankedMutex::default(), Arc::default());
         Arc::new(Self { platform: platform.clone(), device, space, capacity, state, unfreed })
     }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::lifetime::resource::Place;
+use crate::lifetime::Place;
 use crate::platform::Platform;
 use crate::raw::{Ordinal, Release};
-use crate::timeline::uses::Uses;
+use crate::timeline::Uses;
 
 /// One rank's symmetric heap, as the allocator sees it.
 pub trait Reclaim: Send + Sync {

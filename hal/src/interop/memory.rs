@@ -5,10 +5,10 @@ use std::any::Any;
 use bytemuck::Pod;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::allocator::allocation::{Allocation, size_in_bytes};
+use crate::allocator::{Allocation, size_in_bytes};
 use crate::device::Device;
 use crate::interop::streams::finally;
-use crate::lifetime::resource::Place;
+use crate::lifetime::Place;
 use crate::memory::buffer::Buffer;
 use crate::platform::Platform;
 use crate::raw::{Address, Ordinal, RawStream};

@@ -7,8 +7,7 @@ use symgpu_base::error::{Error, ErrorKind, Result};
 use crate::device::Device;
 use crate::raw::{RawEvent, RawStream};
 use crate::stream::queue::Stream;
-use crate::submit::arguments::{Argument, Arguments};
-use crate::submit::usage::Usage;
+use crate::submit::{Argument, Arguments, Usage};
 
 impl Device {
     /// Queues work on another library's stream, which symgpu never destroys. `owner` is dropped after that work.

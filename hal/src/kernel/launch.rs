@@ -8,7 +8,7 @@ use crate::device::Device;
 use crate::kernel::module::{Entry, Kernel};
 use crate::raw::Launch;
 use crate::stream::queue::Stream;
-use crate::submit::arguments::{Argument, Arguments, MAX_ARGUMENT_BYTES};
+use crate::submit::{Argument, Arguments, MAX_ARGUMENT_BYTES};
 
 impl Stream {
     /// Queues a kernel. The memory of its arguments lives until it is done. An empty grid does nothing.

@@ -2,5 +2,3 @@
 
 pub(crate) mod launch;
 pub(crate) mod module;
-mod system_atomics;
-pub(crate) mod variables;

@@ -6,11 +6,10 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use symgpu_base::error::{Error, ErrorKind, Result};
+use symgpu_base::kernel_text::{SystemAtomics, clean_ptx, has_variables};
 
 use crate::device::Device;
-use crate::kernel::system_atomics::SystemAtomics;
-use crate::kernel::variables::has_variables;
-use crate::lifetime::held::Held;
+use crate::lifetime::Held;
 use crate::platform::Platform;
 use crate::raw::{Backend, KernelInfo, RawKernel, RawModule, Release, Source};
 
@@ -65,30 +64,12 @@ impl Device {
     #[track_caller]
     pub fn load_ptx(&self, ptx: impl AsRef<[u8]>) -> Result<Module> {
         self.platform().call("Device::load_ptx", || {
-            let ptx = ptx.as_ref();
-            let ptx = ptx.strip_prefix("\u{feff}".as_bytes()).unwrap_or(ptx);
-            let text = &ptx[..ptx.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
-            let refuse = |cause| Err(Error::new(ErrorKind::InvalidKernel, cause));
             if self.info().ptx_target.is_none() {
                 return Err(Error::unsupported(
                     "this device does not run PTX; use Device::compile on the source",
                 ));
             }
-            match text.first() {
-                None => refuse("the PTX is empty"),
-                Some(_) if text.ends_with(b".ptx") && !text.contains(&b'\n') => {
-                    refuse("this is a file's name; pass its text, from include_str! or fs::read")
-                }
-                Some(0xfe | 0xff) => refuse("the PTX is in UTF-16; save it as UTF-8"),
-                Some(first)
-                    if text.contains(&0) || !(b"/.#".contains(first) || first.is_ascii_whitespace()) =>
-                {
-                    refuse(
-                        "this is not PTX text; pass PTX, or load a compiled image with Device::load_binary",
-                    )
-                }
-                Some(_) => self.load_text(text),
-            }
+            self.load_text(clean_ptx(ptx.as_ref())?)
         })
     }
 
@@ -113,7 +94,7 @@ impl Device {
             let _span = tracing::debug_span!("compile", source.name).entered();
             let image = self.platform().backend().compile(self.ordinal(), source)?;
             // SAFETY: the backend's own compiler made the image.
-            unsafe { self.load(&image, SystemAtomics::of_source(source)) }
+            unsafe { self.load(&image, SystemAtomics::of_source(&source.text, &source.headers)) }
         })
     }
 
@@ -129,7 +110,7 @@ impl Device {
             self.ordinal(),
             || find().filter(|_| *is_stateless),
             || {
-                // SAFETY: the caller has seen that this starts as no binary format does, so the driver takes it as text.
+                // SAFETY: `clean_ptx` gave this, so the driver takes it as text.
                 let loaded = unsafe { self.load_now(ptx, None) }?;
                 let mut texts = known.0.lock();
                 texts.retain(|loaded| loaded.strong_count() > 0);

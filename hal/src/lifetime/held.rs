@@ -5,9 +5,9 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::lifetime::resource::{Place, Resource};
+use crate::lifetime::{Place, Resource};
 use crate::platform::Platform;
-use crate::timeline::uses::UseLog;
+use crate::timeline::UseLog;
 
 /// A shared value that is dropped only when its clones, the queued work and the graphs that
 /// [keep](crate::extend::Usage::keep) it are all gone. That may be on another thread, and the drop must not block.

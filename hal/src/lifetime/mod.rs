@@ -6,3 +6,6 @@
 pub(crate) mod held;
 pub(crate) mod release;
 pub(crate) mod resource;
+
+pub(crate) use held::Held;
+pub(crate) use resource::{Place, Resource};

@@ -9,8 +9,7 @@ use symgpu_base::error::{Result, log_failure};
 
 use crate::platform::Platform;
 use crate::raw::{Address, Backend, Ordinal, Release, Wait};
-use crate::timeline::activity::Activity;
-use crate::timeline::uses::{Use, Uses};
+use crate::timeline::{Activity, Use, Uses};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 

@@ -2,7 +2,7 @@
 
 use crate::platform::Platform;
 use crate::raw::{Address, Ordinal};
-use crate::timeline::uses::UseLog;
+use crate::timeline::UseLog;
 
 /// Where a resource can be used.
 #[derive(Clone, Copy, PartialEq, Eq)]

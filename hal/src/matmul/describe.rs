@@ -6,7 +6,7 @@ use crate::device::Device;
 use crate::matmul::matrix::{Matrix, MatrixElement, MatrixMut};
 use crate::raw::{Activation, MatmulProblem, MatrixLayout, Scalar};
 use crate::stream::queue::Stream;
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::AsView;
 
 /// The zero factors that stand in for a product with no terms have this inner dimension.

@@ -7,8 +7,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use symgpu_base::error::Result;
 
-use crate::allocator::allocation::Allocation;
-use crate::allocator::policy::NoGrowth;
+use crate::allocator::{Allocation, NoGrowth};
 use crate::matmul::describe::Terms;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::tune;

@@ -5,12 +5,12 @@ use std::time::Duration;
 use symgpu_base::disk_cache::DiskCache;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::allocator::policy::Uncached;
+use crate::allocator::Uncached;
 use crate::device::Device;
 use crate::memory::buffer::Buffer;
 use crate::raw::{MatmulAlgorithm, MatmulOperands, MatmulProblem, MatrixLayout};
 use crate::stream::queue::Stream;
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::AsView;
 
 const CACHE_VERSION: u32 = 1;

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use symgpu_base::error::Result;
 
-use crate::allocator::allocation::{Allocation, size_in_bytes};
-use crate::allocator::pool::Space;
+use crate::allocator::{Allocation, Space, size_in_bytes};
 use crate::buffer_basics;
 use crate::device::Device;
-use crate::timeline::progress::Timeline;
+use crate::timeline::Timeline;
 
 /// Elements in a device's memory.
 ///

@@ -8,8 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 use bytemuck::Pod;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::allocator::allocation::{Allocation, size_in_bytes};
-use crate::allocator::pool::{Pool, Space};
+use crate::allocator::{Allocation, Pool, Space, size_in_bytes};
 use crate::buffer_basics;
 use crate::device::Device;
 

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use symgpu_base::error::{Error, Result};
 
 use crate::raw::Address;
-use crate::submit::arguments::{Argument, Arguments};
+use crate::submit::{Argument, Arguments};
 use crate::view::View;
 
 /// `symgpu::Symmetric<T>` of the device header: a place in a symmetric heap.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use symgpu_base::error::Result;
 
-use crate::allocator::pool::{MemoryUsage, Space};
+use crate::allocator::{MemoryUsage, Space};
 use crate::device::Device;
 
 impl Device {

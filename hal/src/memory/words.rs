@@ -6,13 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use symgpu_base::error::Result;
 
-use crate::allocator::allocation::{Allocation, size_in_bytes};
-use crate::allocator::pool::Space;
+use crate::allocator::{Allocation, Space, size_in_bytes};
 use crate::device::Device;
-use crate::lifetime::held::Held;
+use crate::lifetime::Held;
 use crate::raw::Address;
-use crate::submit::arguments::{Argument, Arguments};
-use crate::submit::usage::Usage;
+use crate::submit::{Argument, Arguments, Usage};
 
 /// 64-bit words of pinned memory that the host may load and store while kernels use them.
 ///

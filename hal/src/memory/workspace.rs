@@ -8,8 +8,7 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::allocator::allocation::{Allocation, size_in_bytes};
-use crate::allocator::pool::Space;
+use crate::allocator::{Allocation, Space, size_in_bytes};
 use crate::device::Device;
 use crate::memory::buffer::Buffer;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use symgpu_base::error::Result;
 
-use crate::allocator::allocation::Allocation;
+use crate::allocator::Allocation;
 use crate::memory::buffer::Buffer;
 use crate::stream::queue::Stream;
 use crate::view::AsView;

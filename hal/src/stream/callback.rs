@@ -14,8 +14,8 @@ use crate::memory::words::HostWords;
 use crate::raw::WordOp;
 use crate::stream::event::Event;
 use crate::stream::queue::{Stream, during_capture};
-use crate::submit::usage::Usage;
-use crate::timeline::error_state::ErrorState;
+use crate::submit::Usage;
+use crate::timeline::ErrorState;
 
 /// The stream-wait flag that holds a stream at each callback.
 pub(crate) struct CallbackFlag {

@@ -5,7 +5,7 @@ use symgpu_base::error::{Error, Result};
 
 use crate::raw::{Direction, Pattern};
 use crate::stream::queue::Stream;
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::{AsView, AsViewMut, View};
 
 impl Stream {

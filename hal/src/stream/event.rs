@@ -9,10 +9,8 @@ use symgpu_base::error::{Error, ErrorKind, Result};
 use crate::platform::Platform;
 use crate::raw::RawEvent;
 use crate::stream::queue::Stream;
-use crate::submit::usage::Usage;
-use crate::timeline::error_state::{ErrorState, time_allowed};
-use crate::timeline::progress::{Timeline, TimelineState};
-use crate::timeline::recording::Recording;
+use crate::submit::Usage;
+use crate::timeline::{ErrorState, Recording, Timeline, TimelineState, time_allowed};
 
 /// A point in a stream, which is reached when all work queued before it is done.
 ///

@@ -6,15 +6,13 @@ use std::sync::Arc;
 use symgpu_base::error::{Error, ErrorKind, Result};
 use symgpu_base::lock::{GRAPH, RankedMutex};
 
-use crate::allocator::allocation::Allocation;
-use crate::lifetime::held::Held;
-use crate::lifetime::resource::Resource;
+use crate::allocator::Allocation;
+use crate::lifetime::{Held, Resource};
 use crate::platform::Platform;
 use crate::raw::{Backend, RawEvent, RawGraph, Release};
 use crate::stream::queue::{Stream, during_capture};
-use crate::submit::usage::Usage;
-use crate::timeline::asleep::require_awake;
-use crate::timeline::recording::{Recorded, Recording};
+use crate::submit::Usage;
+use crate::timeline::{Recorded, Recording, require_awake};
 
 /// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
 ///

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use symgpu_base::error::{ErrorKind, Result};
 
 use crate::device::Device;
-use crate::lifetime::resource::Place;
+use crate::lifetime::Place;
 use crate::raw::{CopyEnd, Ordinal};
 use crate::stream::queue::{Stream, StreamOptions};
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::{AsView, View};
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,9 +12,8 @@ use crate::device::Device;
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Backend, Priority, RawStream};
 use crate::stream::callback::CallbackFlag;
-use crate::submit::usage::Usage;
-use crate::timeline::progress::Timeline;
-use crate::timeline::uses::Uses;
+use crate::submit::Usage;
+use crate::timeline::{Timeline, Uses};
 
 /// A queue of work on one device, which runs in order and later.
 ///

@@ -13,7 +13,7 @@ use crate::memory::pinned::Pinned;
 use crate::stream::copy::require_equal_lengths;
 use crate::stream::event::Event;
 use crate::stream::queue::Stream;
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::{AsView, AsViewMut, View};
 
 const CHUNK: usize = 4 << 20;

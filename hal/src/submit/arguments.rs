@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use symgpu_base::error::Result;
 
 use crate::raw::RawArguments;
-use crate::submit::usage::Usage;
+use crate::submit::Usage;
 use crate::view::{AsView, View, ViewMut};
 
 /// Something that a kernel can take: a number, a `bool`, a buffer or view (as a pointer), a team, or a [`ByValue`].

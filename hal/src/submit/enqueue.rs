@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering;
 use smallvec::SmallVec;
 use symgpu_base::error::Result;
 
-use crate::submit::usage::Usage;
-use crate::timeline::progress::{MARK_EVERY, Timeline, TimelineState};
-use crate::timeline::recording::{Recorded, Recording};
+use crate::submit::Usage;
+use crate::timeline::{MARK_EVERY, Recorded, Recording, Timeline, TimelineState};
 
 impl Timeline {
     /// Notes `usage` for the next piece of work, which `enqueue` then queues.

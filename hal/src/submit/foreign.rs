@@ -11,8 +11,8 @@ use symgpu_base::error::Result;
 
 use crate::platform::Platform;
 use crate::raw::{Ordinal, RawEvent};
-use crate::submit::usage::Usage;
-use crate::timeline::progress::Timeline;
+use crate::submit::Usage;
+use crate::timeline::Timeline;
 
 /// What one piece of work in another library's graph uses.
 struct GraphResources {

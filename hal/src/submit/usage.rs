@@ -9,16 +9,10 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 use symgpu_base::error::{Error, ErrorKind, Result};
 
-use crate::lifetime::held::Held;
-use crate::lifetime::resource::{Place, Resource};
+use crate::lifetime::{Held, Place, Resource};
 use crate::platform::Platform;
 use crate::raw::Ordinal;
-use crate::timeline::asleep::require_awake;
-use crate::timeline::doorbell::Doorbell;
-use crate::timeline::error_state::ErrorState;
-use crate::timeline::progress::Timeline;
-use crate::timeline::serial::Serial;
-use crate::timeline::uses::UseLog;
+use crate::timeline::{Doorbell, ErrorState, Serial, Timeline, UseLog, require_awake};
 use crate::view::View;
 
 /// A borrowed `Arc` of any resource, which is cloned only for a capture.

@@ -13,8 +13,7 @@ use symgpu_base::lock::{QUIESCENCE, ranked};
 
 use crate::platform::{DEFAULT_TIMEOUT, Platform};
 use crate::raw::{Ordinal, Quiescence};
-use crate::timeline::progress::{Timeline, this_thread};
-use crate::timeline::submit_lock::{SubmitGuard, SubmitLock};
+use crate::timeline::{SubmitGuard, SubmitLock, Timeline, this_thread};
 
 /// How long a call waits for the work of other ranks on its GPU, once its own thread has none that waits. Those ranks
 /// are then likely to be waiting for the caller.

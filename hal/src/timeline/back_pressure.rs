@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering;
 
 use symgpu_base::error::Result;
 
-use crate::timeline::error_state::time_allowed;
-use crate::timeline::progress::{MARK_EVERY, Timeline, TimelineState};
+use crate::timeline::{MARK_EVERY, Timeline, TimelineState, time_allowed};
 
 /// So many pieces of work can always be queued behind one that waits. With `MARK_EVERY` more, they fit a driver's queue.
 const QUEUE_DEPTH: u64 = 512;

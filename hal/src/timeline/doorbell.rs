@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::timeline::progress::Timeline;
-use crate::timeline::uses::UseLog;
+use crate::timeline::{Timeline, UseLog};
 
 /// Rung by each piece of work that names it in its usage. Sleeping on it blocks outside
 /// [`Host::wait`](crate::raw::Host::wait), so a simulator's threads have none.

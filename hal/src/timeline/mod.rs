@@ -14,3 +14,13 @@ pub(crate) mod recording;
 pub(crate) mod serial;
 pub(crate) mod submit_lock;
 pub(crate) mod uses;
+
+pub(crate) use activity::Activity;
+pub(crate) use asleep::require_awake;
+pub(crate) use doorbell::Doorbell;
+pub(crate) use error_state::{ErrorState, ErrorStates, time_allowed};
+pub(crate) use progress::{MARK_EVERY, Timeline, TimelineState, this_thread};
+pub(crate) use recording::{Recorded, Recording};
+pub(crate) use serial::Serial;
+pub(crate) use submit_lock::{SubmitGuard, SubmitLock};
+pub(crate) use uses::{Use, UseLog, Uses};

@@ -10,9 +10,7 @@ use symgpu_base::lock::{RankedMutex, TIMELINE};
 
 use crate::platform::Platform;
 use crate::raw::{RawEvent, RawStream};
-use crate::timeline::activity::Activity;
-use crate::timeline::error_state::ErrorStates;
-use crate::timeline::recording::Recording;
+use crate::timeline::{Activity, ErrorStates, Recording};
 
 /// Past this many markers, adding one first looks whether the older half has passed.
 const MARKERS_BEFORE_POLLING: usize = 64;

@@ -8,10 +8,7 @@ use symgpu_base::error::Result;
 use symgpu_base::lock::{RECORDING, RankedMutex};
 
 use crate::raw::RawStream;
-use crate::timeline::doorbell::Doorbell;
-use crate::timeline::error_state::ErrorState;
-use crate::timeline::progress::Timeline;
-use crate::timeline::serial::Serial;
+use crate::timeline::{Doorbell, ErrorState, Serial, Timeline};
 
 /// A capture in progress.
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use symgpu_base::lock::{RankedMutex, SERIAL};
 
-use crate::timeline::progress::Timeline;
+use crate::timeline::Timeline;
 
 /// Orders all work that [names it](crate::extend::Usage::serialize), graph launches included, as it was queued.
 ///

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use symgpu_base::error::Result;
 
 use crate::raw::RawStream;
-use crate::timeline::progress::Timeline;
+use crate::timeline::Timeline;
 
 /// A stream, and the number of its last work that uses a resource.
 pub(crate) type Use = (Arc<Timeline>, u64);

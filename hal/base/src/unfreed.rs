@@ -7,19 +7,24 @@ use std::ops::RangeBounds;
 
 use parking_lot::Mutex;
 
-pub(crate) struct Unfreed<B>(Mutex<State<B>>);
+/// The blocks of one pool, by size.
+#[derive(Debug)]
+pub struct Unfreed<B>(Mutex<State<B>>);
 
+#[derive(Debug)]
 struct State<B> {
     by_size: BTreeMap<usize, Vec<B>>,
     /// Whether the deferred-free queue holds a call that frees them all.
     is_queued: bool,
 }
 
-impl<B> Unfreed<B> {
-    pub fn new() -> Self {
+impl<B> Default for Unfreed<B> {
+    fn default() -> Self {
         Self(Mutex::new(State { by_size: BTreeMap::new(), is_queued: false }))
     }
+}
 
+impl<B> Unfreed<B> {
     /// Returns whether the caller has to queue a call of [`take_all`](Self::take_all).
     pub fn add(&self, size: usize, block: B) -> bool {
         let mut state = self.0.lock();
@@ -38,12 +43,14 @@ impl<B> Unfreed<B> {
         block
     }
 
+    /// All of them, to free.
     pub fn take_all(&self) -> Vec<B> {
         let mut state = self.0.lock();
         state.is_queued = false;
         std::mem::take(&mut state.by_size).into_values().flatten().collect()
     }
 
+    /// Their total size.
     pub fn bytes(&self) -> usize {
         self.0.lock().by_size.iter().map(|(size, blocks)| size * blocks.len()).sum()
     }

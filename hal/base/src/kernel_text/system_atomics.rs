@@ -4,8 +4,6 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::raw::Source;
-
 /// `SYMGPU_GUARDED` of `memory.cuh`.
 const GUARDED: &str = "symgpu: guarded";
 
@@ -22,18 +20,20 @@ const HEADER_ATOMICS: [&str; 8] = [
 ];
 
 /// The kernels of a module that are known to have such an instruction.
-#[derive(Default)]
-pub(crate) struct SystemAtomics {
+#[derive(Debug, Default)]
+pub struct SystemAtomics {
     /// Source is not parsed, so a call anywhere in it counts for all its kernels.
     in_source: bool,
     functions: FxHashSet<String>,
 }
 
 impl SystemAtomics {
+    /// Whether this kernel has one.
     pub fn contains(&self, kernel: &str) -> bool {
         self.in_source || self.functions.contains(kernel)
     }
 
+    /// Follows calls between the functions of the text.
     pub fn of_ptx(ptx: &[u8]) -> Self {
         let (text, mut functions) = (String::from_utf8_lossy(ptx), FxHashSet::default());
         if !text.lines().any(is_bare_atomic) {
@@ -59,9 +59,10 @@ impl SystemAtomics {
         }
     }
 
-    pub fn of_source(source: &Source) -> Self {
-        let own_headers = source.headers.iter().filter(|(name, _)| !name.starts_with("symgpu/"));
-        let mut lines = own_headers.flat_map(|(_, text)| text.lines()).chain(source.text.lines());
+    /// For CUDA or HIP C++, with the name and the text of each header.
+    pub fn of_source(text: &str, headers: &[(String, String)]) -> Self {
+        let own_headers = headers.iter().filter(|(name, _)| !name.starts_with("symgpu/"));
+        let mut lines = own_headers.flat_map(|(_, text)| text.lines()).chain(text.lines());
         Self { in_source: lines.any(|line| calls_atomic(code(line))), ..Self::default() }
     }
 }
@@ -133,15 +134,17 @@ mod tests {
 
     #[test]
     fn source_is_judged_as_a_whole() {
-        let has_one = |source: Source| SystemAtomics::of_source(&source).contains("any");
+        let has_one = |text, header: &str, in_header: &str| {
+            SystemAtomics::of_source(text, &[(header.into(), in_header.into())]).contains("any")
+        };
         for call in ["signal_add(a, 1)", "atomicCAS_system(a, 0, 1)", "fetch_or_relaxed<Scope::System>(a, 1)"]
         {
-            assert!(has_one(Source::new("a.cu", call)), "{call}");
-            assert!(has_one(Source::new("a.cu", "").header("mine.cuh", call)), "{call}");
-            assert!(!has_one(Source::new("a.cu", "").header("symgpu/memory.cuh", call)), "{call}");
+            assert!(has_one(call, "", ""), "{call}");
+            assert!(has_one("", "mine.cuh", call), "{call}");
+            assert!(!has_one("", "symgpu/memory.cuh", call), "{call}");
         }
         for call in ["// signal_add(a, 1)", "atomicAdd(a, 1)", "fetch_or_relaxed<Scope::Device>(a, 1)"] {
-            assert!(!has_one(Source::new("a.cu", call)), "{call}");
+            assert!(!has_one(call, "", ""), "{call}");
         }
     }
 }

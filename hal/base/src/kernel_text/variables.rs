@@ -12,7 +12,7 @@ fn names(text: &str) -> impl Iterator<Item = &str> {
 /// Whether the code may use a writable variable in device memory. When in doubt, it says yes.
 ///
 /// Compilers also declare constants that nothing refers to, and name string literals `$str`. Neither counts.
-pub(crate) fn has_variables(ptx: &[u8]) -> bool {
+pub fn has_variables(ptx: &[u8]) -> bool {
     let text = String::from_utf8_lossy(ptx);
     // Every load of a module asks this, so only the declarations are split into words.
     let is_used = |name: &str| {
