@@ -1,6 +1,5 @@
 //! A device, and the one record that all its users share.
 
-use std::fmt;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -12,7 +11,8 @@ use crate::platform::Platform;
 use crate::raw::{DeviceInfo, Link, Ordinal};
 
 /// One GPU. Clones are cheap, and what was made on it keeps working after the last clone is dropped.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{} device {} ({})", self.platform().name(), self.ordinal(), self.info().name)]
 pub struct Device(Arc<DeviceState>);
 
 struct DeviceState {
@@ -116,9 +116,3 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} device {} ({})", self.platform().name(), self.ordinal(), self.info().name)
-    }
-}

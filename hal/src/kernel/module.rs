@@ -1,6 +1,5 @@
 //! Loaded device code.
 
-use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -34,7 +33,8 @@ use crate::raw::{Backend, KernelInfo, RawKernel, RawModule, Release, Source};
 /// assert_eq!(stream.download(&word)?, [7]);
 /// # Ok(()) }).unwrap();
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("module {:#x} on device {}", self.0.raw.id, self.0.raw.device)]
 pub struct Module(Held<Arc<Loaded>>);
 
 pub(crate) struct Loaded {
@@ -53,7 +53,8 @@ pub(crate) struct Entry {
 }
 
 /// A kernel that is ready to [launch](crate::Stream::launch). Clones are cheap.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("kernel {} on device {}", self.entry.name, self.entry.raw.device)]
 pub struct Kernel {
     pub(crate) module: Held<Arc<Loaded>>,
     pub(crate) entry: Arc<Entry>,
@@ -205,17 +206,5 @@ impl Drop for Loaded {
         // SAFETY: `Held` drops this once no kernel, queued work or graph uses the module.
         let unload = move |backend: &dyn Backend| unsafe { backend.unload_module(raw) };
         self.platform.release(Release::Module, raw.device, unload);
-    }
-}
-
-impl fmt::Debug for Module {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "module {:#x} on device {}", self.0.raw.id, self.0.raw.device)
-    }
-}
-
-impl fmt::Debug for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "kernel {} on device {}", self.entry.name, self.entry.raw.device)
     }
 }

@@ -1,6 +1,5 @@
 //! Words that the host and running kernels share.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -17,7 +16,8 @@ use crate::submit::{Argument, Arguments, Usage};
 /// Loads acquire and stores release, at system scope. A kernel should only load and store them too: atomics
 /// across the bus are not offered everywhere. As an argument, it is a pointer to the first word.
 // Held, so that work on the words does not pay for the marker that other pinned memory gets.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("HostWords {{ .. }}")]
 pub struct HostWords(Held<Arc<Allocation>>);
 
 impl HostWords {
@@ -80,11 +80,5 @@ impl Argument for HostWords {
     fn append_to<'a>(&'a self, arguments: &mut Arguments<'a>) -> Result<()> {
         self.add_to(arguments.value(self.address(0)).usage());
         Ok(())
-    }
-}
-
-impl fmt::Debug for HostWords {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HostWords").finish_non_exhaustive()
     }
 }

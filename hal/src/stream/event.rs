@@ -1,6 +1,5 @@
 //! Points in a stream.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +24,8 @@ use crate::timeline::{ErrorState, Recording, Timeline, TimelineState, time_allow
 /// assert_eq!(consumer.download(&values)?, [1, 2, 3]);
 /// # Ok(()) }).unwrap();
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("event {:#x} of stream {:#x}", self.0.raw.id, self.0.timeline.raw.id)]
 pub struct Event(Arc<Mark>);
 
 struct Mark {
@@ -228,11 +228,5 @@ impl Drop for Mark {
             Point::Queued(_) if !self.timed => self.timeline.recycle(self.raw),
             _ => self.timeline.destroy_event(self.raw),
         }
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "event {:#x} of stream {:#x}", self.0.raw.id, self.0.timeline.raw.id)
     }
 }

@@ -1,6 +1,5 @@
 //! Capturing work once and replaying it.
 
-use std::fmt;
 use std::sync::Arc;
 
 use symgpu_base::error::{Error, ErrorKind, Result};
@@ -28,6 +27,8 @@ use crate::timeline::{Recorded, Recording, require_awake};
 /// }
 /// # Ok(()) }).unwrap();
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Graph {{ .. }}")]
 #[must_use = "captured work runs only when it is replayed"]
 pub struct Graph(Held<Instance>);
 
@@ -155,11 +156,5 @@ impl Drop for Instance {
         // SAFETY: `Held` drops this once the launches are done.
         let destroy = move |backend: &dyn Backend| unsafe { backend.destroy_graph(raw) };
         self.platform.release(Release::Graph, raw.device, destroy);
-    }
-}
-
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").finish_non_exhaustive()
     }
 }

@@ -1,7 +1,6 @@
 //! A stream: making one, queueing on it and waiting for it.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,7 +28,8 @@ use crate::timeline::{Timeline, Uses};
 /// assert_eq!(stream.download(&to)?, [1, 2, 3]); // A download waits for the work before it.
 /// # Ok(()) }).unwrap();
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("stream {:#x} of {:?}", self.timeline().raw.id, self.device)]
 pub struct Stream {
     pub(crate) device: Device,
     pub(crate) queue: Arc<Queue>,
@@ -244,9 +244,3 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stream {:#x} of {:?}", self.timeline().raw.id, self.device)
-    }
-}

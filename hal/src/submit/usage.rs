@@ -1,7 +1,6 @@
 //! What one piece of work uses.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -48,7 +47,8 @@ impl<'a> Kept<'a> {
 }
 
 /// What one piece of work uses and depends on. See [`Stream::submit`](crate::Stream::submit).
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("Usage {{ .. }}")]
 pub struct Usage<'a> {
     pub(crate) kept: SmallVec<[Kept<'a>; 8]>,
     pub(crate) error_states: SmallVec<[&'a Arc<dyn ErrorState>; 2]>,
@@ -165,10 +165,4 @@ fn elsewhere(home: Ordinal, stream: Ordinal) -> Error {
     Error::invalid(format!(
         "a buffer is on device {home} and the stream on device {stream}; copy it over first"
     ))
-}
-
-impl fmt::Debug for Usage<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Usage").finish_non_exhaustive()
-    }
 }

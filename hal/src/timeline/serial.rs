@@ -1,6 +1,5 @@
 //! Work that must not overlap, whichever streams it is on.
 
-use std::fmt;
 use std::sync::Arc;
 
 use symgpu_base::lock::{RankedMutex, SERIAL};
@@ -11,7 +10,8 @@ use crate::timeline::Timeline;
 ///
 /// It is for state that a library hides from its users, such as a communicator's scratch memory, which they
 /// cannot know to protect with an event. It costs nothing while the work stays on one stream.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Serial {{ .. }}")]
 pub struct Serial(pub(crate) Arc<RankedMutex<Option<LastWork>, SERIAL>>);
 
 type LastWork = (Arc<Timeline>, u64);
@@ -30,11 +30,5 @@ impl Serial {
     /// Its identity, and the order in which several are locked.
     pub(crate) fn key(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
-    }
-}
-
-impl fmt::Debug for Serial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Serial").finish_non_exhaustive()
     }
 }
