@@ -55,9 +55,9 @@ pub(crate) fn now() -> Duration {
     CLOCK.read(|| START.get_or_init(Instant::now).elapsed())
 }
 
-/// Marks a polling loop, for a [`Host`](super::Host) that has a loop of its own on the real clock.
+/// Marks a polling loop, for a [`Host`](crate::host::Host) that has a loop of its own on the real clock.
 ///
-/// While it lives, the thread calls [`SystemHost::now`](super::Host::now) between sleeps of at most
+/// While it lives, the thread calls [`SystemHost::now`](crate::host::Host::now) between sleeps of at most
 /// [`LONGEST_SLEEP`](Self::LONGEST_SLEEP). That clock then leaves out the time for which the process is stopped.
 #[derive(Debug)]
 #[must_use]

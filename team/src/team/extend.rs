@@ -89,7 +89,7 @@ impl Team {
         )))
     }
 
-    /// Whether collectives compare their arguments across ranks. See [`TeamOptions::checked`].
+    /// Whether collectives compare their arguments across ranks. See [`crate::TeamOptions::checked`].
     #[inline]
     pub fn is_checked(&self) -> bool {
         self.1.as_ref().map_or(self.0.checked, |multi_node| multi_node.checked)

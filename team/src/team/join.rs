@@ -50,7 +50,7 @@ impl TeamOptions {
         })
     }
 
-    /// Joins through a blocking all-gather, as [`Bootstrap::all_gather`] describes it. Collective.
+    /// Joins through a blocking all-gather, as [`crate::Bootstrap::all_gather`] describes it. Collective.
     ///
     /// The team's timeout cannot interrupt the closure, so it should have one of its own.
     #[track_caller]
