@@ -35,12 +35,12 @@ impl Switch {
         let is_possible =
             hardware.multicast && hardware.may_spin && !hardware.is_shared && !hardware.through_host;
         // Between two ranks the switch saves no traffic.
-        let is_wanted =
-            !options.deterministic && (state.layout.ranks > 2 || options.algorithm == Algorithm::Multicast);
+        let is_forced = options.algorithm == Algorithm::Multicast;
+        let is_wanted = !options.deterministic && (state.layout.ranks > 2 || is_forced);
         if !is_possible || !is_wanted {
             return Ok(());
         }
-        let outcome = Self::new(state).and_then(|switch| {
+        let outcome = Self::new(state, is_forced).and_then(|switch| {
             state.switch = Some(switch);
             state.team.agree(self_test(state))
         });
@@ -52,16 +52,15 @@ impl Switch {
         Ok(())
     }
 
-    fn new(state: &State) -> Result<Self> {
+    fn new(state: &State, is_forced: bool) -> Result<Self> {
         let (team, layout) = (&state.team, &state.layout);
         let cells = 2 * layout.ranks;
         let bytes =
             layout.pipeline_bytes.min(MOST_SCRATCH).max(cells * PIPELINE_SLOTS * layout.least_chunk());
-        let buffer = MulticastBuffer::new(
-            team,
-            bytes,
-            MulticastOptions::new().require_hardware().recommended_granularity(),
-        )?;
+        // The recommended granularity can be 512 MiB, and `Auto` sends nothing through the scratch memory.
+        let options = MulticastOptions::new().require_hardware();
+        let options = if is_forced { options.recommended_granularity() } else { options };
+        let buffer = MulticastBuffer::new(team, bytes, options)?;
         let load = || {
             let module = library::module(team.device(), "collectives_multimem")?;
             let multicast = team.locate(buffer.view()).and_then(|located| located.multicast);
