@@ -3,7 +3,9 @@
 //! The parent-death signal reaches only the launcher's own children, not the programs that a wrapper script starts.
 //! So a guard process reads a pipe that only the launcher holds open, and kills the job when the pipe closes.
 
-use std::io::{self, BufRead, Write};
+use std::collections::HashSet;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 
@@ -33,10 +35,16 @@ impl Guard {
             .map(Self)
     }
 
-    /// Adds the process group that `rank` leads to what the guard kills.
-    pub fn watch(&mut self, rank: &Child) -> io::Result<()> {
-        let line = format!("{}\n", rank.id());
-        self.0.stdin.as_mut().map_or(Ok(()), |pipe| pipe.write_all(line.as_bytes()))
+    /// Has the process of `command` add its group to what the guard kills, before it can start anything.
+    pub fn watch(&self, command: &mut Command) -> io::Result<()> {
+        let pipe = self.0.stdin.as_ref().ok_or(io::ErrorKind::BrokenPipe)?.as_fd().try_clone_to_owned()?;
+        let announce = move || {
+            rustix::io::write(&pipe, &process::getpid().as_raw_pid().to_ne_bytes())?;
+            Ok(())
+        };
+        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(announce) };
+        Ok(())
     }
 }
 
@@ -49,9 +57,9 @@ impl Drop for Guard {
 
 /// The guard process.
 pub fn run(args: &Args) -> Outcome {
-    let lines = io::stdin().lock().lines().map_while(Result::ok);
-    let groups: Vec<_> = lines.filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect();
-    for group in groups {
+    let mut groups = Vec::new();
+    let _ = io::stdin().read_to_end(&mut groups);
+    for group in groups.as_chunks().0.iter().filter_map(|&bytes| Pid::from_raw(i32::from_ne_bytes(bytes))) {
         let _ = process::kill_process_group(group, Signal::KILL);
     }
     kill_by_environment(args.job);
@@ -67,7 +75,16 @@ pub fn kill_by_environment(job: TeamId) {
         let environment = std::fs::read(entry.path().join("environ")).ok()?;
         environment.split(|&byte| byte == 0).any(|one| one == setting.as_bytes()).then_some(pid)
     };
-    for pid in std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(inherited) {
+    // All are stopped first, so that none starts another unseen, or goes on with its script when its child dies.
+    let mut stopped = HashSet::new();
+    loop {
+        let found = std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(inherited);
+        let new = found.filter(|&pid| pid != process::getpid() && stopped.insert(pid));
+        if new.inspect(|&pid| _ = process::kill_process(pid, Signal::STOP)).count() == 0 {
+            break;
+        }
+    }
+    for pid in stopped {
         let _ = process::kill_process(pid, Signal::KILL);
     }
 }

@@ -58,16 +58,15 @@ impl Ranks {
         for rank in 0..size {
             let mut command = command(rank);
             command.envs(job.environment(rank, size));
-            let child = spawn(&mut command, rank == 0).map_err(|error| {
+            let watched = ranks.guard.watch(&mut command);
+            let child = watched.and_then(|()| spawn(&mut command, rank == 0)).map_err(|error| {
                 let message = format!("cannot start {:?}: {error}", command.get_program());
                 match error.kind() {
                     io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => Failure::Usage(message),
                     _ => Failure::Run(message),
                 }
             })?;
-            let watched = ranks.guard.watch(&child);
             ranks.processes.push((child, false));
-            watched.map_err(|error| Failure::Run(format!("the job's guard process has ended: {error}")))?;
         }
         Ok(ranks)
     }
