@@ -114,8 +114,11 @@ impl Communicator {
     }
 
     /// The choices that are worth timing for such a call, the built-in one first. All ranks get the same list, and
-    /// all its choices give the same bits.
+    /// all its choices give the same bits. It is empty across machines, as each machine has choices of its own.
     pub fn choices(&self, collective: Collective, kind: BufferKind, bytes: usize) -> Vec<Choice> {
+        if self.nodes.is_some() {
+            return Vec::new();
+        }
         match Tuning::COLLECTIVES.contains(&collective) {
             true => self.shape(collective, kind, bytes).candidates(&self.state.layout),
             false => vec![self.choice_for(collective, kind, bytes)],

@@ -207,7 +207,7 @@ fn every_choice_gives_the_same_bits(cx: &Context, team: Team) -> Verdict {
         [(BufferKind::Ordinary, Memory::Ordinary), (BufferKind::Symmetric, Memory::Symmetric)]
     {
         let choices = comm.choices(Collective::AllReduce, kind, 4 * count);
-        assert!(choices.len() > 2, "{choices:?}");
+        assert!(if team.spans_machines() { choices.is_empty() } else { choices.len() > 2 }, "{choices:?}");
         for choice in choices {
             assert_eq!(comm.with_choice(choice)?.choice_for(Collective::AllReduce, kind, 4 * count), choice);
             rig.run(Trial { choice: Some(choice), output, ..Trial::new(Collective::AllReduce, count) })?;

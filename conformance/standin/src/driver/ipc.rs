@@ -97,7 +97,8 @@ impl Call {
         let ask = || {
             let mut exporter = UnixStream::connect_addr(&socket_of(handle.process).ok()?).ok()?;
             exporter.write_all(&handle.address.to_ne_bytes()).ok()?;
-            descriptor::receive(exporter.as_fd()).ok()
+            // A process that has no descriptor to spare gets the message without one.
+            descriptor::receive(exporter.as_fd()).ok().filter(|export| export.exported.descriptor.is_some())
         };
         let Export { bytes, exported, .. } = ask().ok_or(INVALID_VALUE)?;
         // SAFETY: the export came from `answer`.
