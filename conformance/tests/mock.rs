@@ -23,7 +23,6 @@ fn main() -> ExitCode {
         .ranks(3)
         .processes(true),
         // These ranks have every kind of link among them, and their parts get different transports.
-        areas(on("mixed", Topology::Mixed), &["team", "signal.11", "topology", "program"])
-            .devices([0, 1, 2, 4]),
+        on("mixed", Topology::Mixed).devices([0, 1, 2, 4]).teams_only(true),
     ])
 }
