@@ -336,13 +336,12 @@ SYMGPU_FN void route(const Routed& job) {
     round = call.block_counters().packet_rounds;
   }
   bool moves_long = progress == Progress::LongMessagesLeft && (call.steps == 0 || call.steps & LEAVE);
-  auto move_long = [&] {
-    bool healthy = route_long(job, mailbox_of(job.mailboxes, call.team, round));
-    // The copies leave no register to keep it in.
-    round = call.block_counters().packet_rounds;
-    return healthy;
-  };
-  if (progress == Progress::Failed || (moves_long && !move_long())) call.poison_output();
+  if (progress == Progress::Failed || (moves_long && !route_long(job, mailbox_of(job.mailboxes, call.team, round)))) {
+    // A failed team runs no more rounds, so its packets need not expire.
+    return call.poison_output();
+  }
+  // The copies leave no register to keep it in.
+  if (moves_long) round = call.block_counters().packet_rounds;
   if (job.is_last) expire_old_packets(mailbox_of(job.mailboxes, call.team, round), call.team.size * MAILBOX_SLOTS, round);
 }
 
