@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use symgpu_base::error::{Error, Result};
 use symgpu_base::extensions::Extensions;
 
-use crate::allocator::{Pool, Space};
+use crate::allocator::{Allocation, Pool, Space};
+use crate::lifetime::Place;
 use crate::platform::Platform;
 use crate::raw::{DeviceInfo, Link, Ordinal};
 
@@ -21,6 +22,8 @@ struct DeviceState {
     info: DeviceInfo,
     device_pool: Arc<Pool>,
     pinned_pool: Arc<Pool>,
+    /// What views of raw pointers borrow, so that making one allocates nothing.
+    unowned: Arc<Allocation>,
     extensions: Extensions,
 }
 
@@ -50,6 +53,7 @@ impl Platform {
                 ordinal,
                 device_pool: Pool::new(self, ordinal, Space::Device, info.total_memory),
                 pinned_pool: Pool::new(self, ordinal, Space::Pinned, isize::MAX as u64),
+                unowned: Allocation::unowned(self, Place::Device(ordinal)),
                 info,
                 extensions: Extensions::default(),
             });
@@ -102,6 +106,11 @@ impl Device {
 
     pub(crate) fn extensions(&self) -> &Extensions {
         &self.0.extensions
+    }
+
+    #[inline]
+    pub(crate) fn unowned(&self) -> &Arc<Allocation> {
+        &self.0.unowned
     }
 
     #[inline]

@@ -65,6 +65,12 @@ impl<'a, T: Pod> View<'a, T> {
         Self { allocation, offset: 0, len, element: PhantomData }
     }
 
+    /// The `len` elements at `address`, which the caller keeps. `unowned` has address 0.
+    #[inline]
+    pub(crate) fn at(unowned: &'a Arc<Allocation>, address: Address, len: usize) -> Self {
+        Self { allocation: unowned, offset: address as usize, len, element: PhantomData }
+    }
+
     /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {

@@ -395,7 +395,7 @@ fn interop_raw_pointers() -> Result<()> {
         // SAFETY: the stream and the tensor outlive the download below.
         unsafe {
             device.with_native_stream(native, |stream| {
-                let mut hidden = device.raw_buffer::<bf16>(pointer, len)?;
+                let mut hidden = device.raw_view::<bf16>(pointer, len)?;
                 comm.all_reduce_in_place(stream, &mut hidden, Reduce::Sum)
             })?;
         }

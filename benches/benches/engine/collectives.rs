@@ -141,7 +141,7 @@ pub fn raw_pointer(bench: &Bench) -> Result<()> {
         };
         // SAFETY: the stream and the buffers outlive the rounds, each of which waits for its work.
         let call = |stream: &Stream| unsafe {
-            let (mut output, input) = (device.raw_buffer::<f32>(to, len)?, device.raw_buffer(from, len)?);
+            let (mut output, input) = (device.raw_view::<f32>(to, len)?, device.raw_view(from, len)?);
             comm.all_reduce(stream, &mut output, &input, Reduce::Sum)
         };
         let mut on_pointer = || (0..calls).try_for_each(|_| call(stream)).and_then(|()| finish(stream));

@@ -29,10 +29,11 @@ fn in_window(windows: &[Window], (address, bytes): Range) -> Option<View<'_, u8>
 
 /// # Safety
 ///
-/// As for [`Comm::memory`].
+/// As for [`symgpu::Device::raw_view`].
 unsafe fn plain(comm: &Comm, (output, input): Buffers) -> Result<(View<'_, u8>, Option<View<'_, u8>>)> {
     // SAFETY: the caller's promise.
-    let view = |(address, bytes): Range| unsafe { comm.memory(address, bytes) };
+    let view =
+        |(address, bytes): Range| unsafe { comm.device.raw_view(address, bytes) }.map(ViewMut::into_view);
     Ok((view(output)?, input.map(view).transpose()?))
 }
 

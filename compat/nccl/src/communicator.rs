@@ -5,19 +5,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use symgpu::prelude::*;
 use symgpu::{
-    Buffer, Communicator, DataType, Device, Error, Platform, PreMulSum, Result, SymmetricBuffer, Team,
-    TeamId, View,
+    Communicator, DataType, Device, Error, Platform, PreMulSum, Result, SymmetricBuffer, Team, TeamId,
 };
 
 use crate::abi::{self, Handle};
 use crate::status::misuse;
 
 static COMMUNICATORS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
-
-/// The lowest address that can be a device pointer.
-const FIRST_ADDRESS: u64 = 4096;
 
 pub fn platform() -> Result<&'static Platform> {
     static PLATFORM: OnceLock<Result<Platform>> = OnceLock::new();
@@ -34,8 +29,6 @@ pub fn new_handle() -> Handle {
 pub struct Comm {
     pub handle: Handle,
     pub device: Device,
-    /// All addresses. A call takes views of it, which cost less than a buffer for each pointer.
-    addresses: Buffer<u8>,
     pub blocking: bool,
     pub joined: OnceLock<Result<Joined>>,
     /// How many set-up calls that involve it are under way.
@@ -64,15 +57,20 @@ pub struct Factor {
 
 pub enum Residence {
     Host(Vec<u8>),
-    Device(Buffer<u8>),
+    /// The address of an element that the program keeps for as long as calls use it.
+    Device(Device, u64),
 }
 
 impl Factor {
-    pub fn sum(&self) -> PreMulSum<'_, u8> {
-        match &self.residence {
+    pub fn sum(&self) -> Result<PreMulSum<'_, u8>> {
+        Ok(match &self.residence {
             Residence::Host(bytes) => PreMulSum::new_as(self.data_type, bytes),
-            Residence::Device(buffer) => PreMulSum::on_device_as(self.data_type, buffer.view()),
-        }
+            Residence::Device(device, address) => {
+                // SAFETY: the program keeps the element.
+                let element = unsafe { device.raw_view(*address, self.data_type.size()) }?;
+                PreMulSum::on_device_as(self.data_type, element.into_view())
+            }
+        })
     }
 }
 
@@ -122,14 +120,11 @@ impl Drop for Joined {
 }
 
 impl Comm {
-    pub fn new(device: Device, blocking: bool) -> Result<Arc<Self>> {
-        // SAFETY: work uses only the parts that `memory` gives out.
-        let addresses = unsafe { device.raw_buffer(FIRST_ADDRESS, isize::MAX as usize) }?;
+    pub fn new(device: Device, blocking: bool) -> Arc<Self> {
         let (joined, setups, late_error) = Default::default();
-        let comm =
-            Arc::new(Self { handle: new_handle(), device, addresses, blocking, joined, setups, late_error });
+        let comm = Arc::new(Self { handle: new_handle(), device, blocking, joined, setups, late_error });
         COMMUNICATORS.write().insert(comm.handle, comm.clone());
-        Ok(comm)
+        comm
     }
 
     pub fn find(handle: Handle) -> Result<Arc<Self>> {
@@ -138,18 +133,6 @@ impl Comm {
 
     pub fn remove(handle: Handle) -> Result<Arc<Self>> {
         COMMUNICATORS.write().remove(&handle).ok_or_else(|| unknown(handle))
-    }
-
-    /// # Safety
-    ///
-    /// The range is memory that the device reaches, for as long as work uses it.
-    pub unsafe fn memory(&self, address: u64, bytes: usize) -> Result<View<'_, u8>> {
-        let start = if bytes == 0 { 0 } else { address.wrapping_sub(FIRST_ADDRESS) as usize };
-        self.addresses.slice(start..start.saturating_add(bytes)).map_err(|_| {
-            Error::invalid(format!(
-                "{address:#x} cannot be the address of {bytes} bytes; pass a device pointer"
-            ))
-        })
     }
 
     /// Whether work of it may be waiting for a peer.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use symgpu::prelude::*;
-use symgpu::{Buffer, Error, Result, Stream};
+use symgpu::{Error, Result, Stream, View};
 
 use crate::abi::{Done, NativeStream, exports};
 use crate::communicator::Comm;
@@ -160,11 +160,11 @@ unsafe fn queue_messages(comm: &Comm, streams: &[NativeStream], messages: &[Mess
     let (mut sends, mut receives) = (Vec::new(), Vec::new());
     for &Message { address, bytes, peer, sends: is_send } in messages {
         // SAFETY: the caller's promise.
-        let buffer = unsafe { comm.device.raw_buffer::<u8>(address, bytes) }?;
-        if is_send { &mut sends } else { &mut receives }.push((buffer, peer));
+        let view = unsafe { comm.device.raw_view::<u8>(address, bytes) }?;
+        if is_send { sends.push((view.into_view(), peer)) } else { receives.push((view, peer)) }
     }
-    let is_overwritten = |send: &Buffer<u8>| {
-        let (start, end) = (send.view().address(), send.view().address() + send.len() as u64);
+    let is_overwritten = |send: &View<'_, u8>| {
+        let (start, end) = (send.address(), send.address() + send.len() as u64);
         let mut receives = messages.iter().filter(|message| !message.sends);
         receives.any(|receive| start.max(receive.address) < end.min(receive.address + receive.bytes as u64))
     };
@@ -173,14 +173,14 @@ unsafe fn queue_messages(comm: &Comm, streams: &[NativeStream], messages: &[Mess
         comm.device.with_native_stream(streams[0], |stream: &Stream| {
             streams[1..].iter().try_for_each(|&other| stream.follow_native(other))?;
             // NCCL lets a group receive into memory that it sends. A copy gives the peer what was there before.
-            for (send, _) in sends.iter_mut().filter(|(send, _)| is_overwritten(send)) {
+            let mut copies = Vec::new();
+            for (index, (send, _)) in sends.iter().enumerate().filter(|(_, (send, _))| is_overwritten(send)) {
                 let mut copy = stream.alloc(send.len())?;
                 stream.copy(&mut copy, send)?;
-                *send = copy;
+                copies.push((index, copy));
             }
-            let sends = Vec::from_iter(sends.iter().map(|(buffer, peer)| (buffer.view(), *peer)));
-            let mut receives =
-                Vec::from_iter(receives.iter_mut().map(|(buffer, peer)| (buffer.view_mut(), *peer)));
+            let mut sends = sends;
+            copies.iter().for_each(|(index, copy)| sends[*index].0 = copy.view());
             comm.joined()?.collectives.send_receive_group(stream, &mut receives, &sends)?;
             streams[1..].iter().try_for_each(|&other| stream.precede_native(other))
         })

@@ -58,11 +58,14 @@ exports! {
 
     fn ncclCommWindowRegister(comm: Handle, address: u64, bytes: usize, out: Option<&mut Handle>, flags: i32) {
         let (comm, out, handle) = (Comm::find(comm)?, required(out, "the window")?, new_handle());
-        // SAFETY: the caller keeps the memory until it has deregistered the window and its work is done.
-        let (mut memory, owner) = (unsafe { comm.device.raw_buffer::<u8>(address, bytes) }?, comm.clone());
+        // SAFETY: no work uses this view. It only refuses a bad pointer before the other ranks are involved.
+        unsafe { comm.device.raw_view::<u8>(address, bytes) }?;
+        let owner = comm.clone();
         *out = handle;
         let task = Box::new(move || {
             let joined = owner.joined()?;
+            // SAFETY: the caller keeps the memory until it has deregistered the window and its work is done.
+            let mut memory = unsafe { owner.device.raw_view::<u8>(address, bytes) }?;
             let register = || joined.team().register(&joined.team().agree(owner.device.stream())?, &mut memory);
             let registered = match (flags & SYMMETRIC != 0).then(register).transpose() {
                 Err(error) if error.kind() == ErrorKind::Unsupported => None,

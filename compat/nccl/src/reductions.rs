@@ -41,7 +41,7 @@ macro_rules! with_reduction {
         match $operation {
             Operation::BuiltIn($how) => $call,
             Operation::Premultiplied(factor) => {
-                let $how = factor.sum();
+                let $how = factor.sum()?;
                 $call
             }
         }
@@ -66,11 +66,11 @@ fn new_number() -> i32 {
 exports! {
     fn ncclRedOpCreatePreMulSum(out: Option<&mut i32>, scalar: *const u8, data_type: i32, residence: i32, comm: Handle) {
         let (out, data_type, comm) = (required(out, "the operation")?, element_type(data_type)?, Comm::find(comm)?);
-        // SAFETY: the caller passes one element, and keeps one on the device for as long as calls use it.
+        // SAFETY: the caller passes one element.
         let residence = unsafe {
             match residence {
                 _ if scalar.is_null() => return Err(Error::invalid("the scalar is null; pass the address of the factor")),
-                SCALAR_DEVICE => Residence::Device(comm.device.raw_buffer(scalar as u64, data_type.size())?),
+                SCALAR_DEVICE => Residence::Device(comm.device.clone(), scalar as u64),
                 SCALAR_HOST_IMMEDIATE => Residence::Host(std::slice::from_raw_parts(scalar, data_type.size()).into()),
                 _ => return Err(Error::invalid(format!("{residence} is no ncclScalarResidence_t"))),
             }

@@ -46,7 +46,7 @@ fn create(
     (device, blocking): (Device, bool),
     form: impl FnOnce(&Device) -> Result<Team> + Send + 'static,
 ) -> Result<Done> {
-    let comm = Comm::new(device, blocking)?;
+    let comm = Comm::new(device, blocking);
     let (handle, made) = (comm.handle, comm.clone());
     *out = handle;
     let task = Box::new(move || {

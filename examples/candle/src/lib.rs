@@ -22,7 +22,7 @@ pub unsafe fn sum_in_place(comm: &Communicator, stream: u64, address: u64, len: 
     let device = comm.team().device();
     // SAFETY: the caller's promise.
     unsafe {
-        let mut partial = device.raw_buffer::<bf16>(address, len)?;
+        let mut partial = device.raw_view::<bf16>(address, len)?;
         device
             .with_native_stream(stream, |stream| comm.all_reduce_in_place(stream, &mut partial, Reduce::Sum))
     }

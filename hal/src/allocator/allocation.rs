@@ -48,23 +48,9 @@ pub(crate) struct Peers {
 }
 
 impl Allocation {
-    pub(crate) fn empty(platform: &Platform, place: Place) -> Arc<Self> {
+    /// It has address 0 and keeps no memory, so its views are empty or stand for a caller's raw pointers.
+    pub(crate) fn unowned(platform: &Platform, place: Place) -> Arc<Self> {
         Self::new(platform, 0, 0, place, Origin::None)
-    }
-
-    /// Memory that nothing here keeps.
-    ///
-    /// # Safety
-    ///
-    /// The range is valid in `place` for all work and graphs that use the result.
-    #[inline]
-    pub(crate) unsafe fn unowned(
-        platform: &Platform,
-        address: Address,
-        bytes: usize,
-        place: Place,
-    ) -> Arc<Self> {
-        Self::new(platform, address, bytes, place, Origin::None)
     }
 
     #[inline]

@@ -164,7 +164,7 @@ impl Pool {
         stream: Option<&Arc<Timeline>>,
     ) -> Result<Arc<Allocation>> {
         if bytes == 0 {
-            return Ok(Allocation::empty(&self.platform, self.place()));
+            return Ok(Allocation::unowned(&self.platform, self.place()));
         }
         let cacheable = !Uncached::is_active();
         let size = if cacheable { size_class(bytes) } else { bytes };

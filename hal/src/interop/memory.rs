@@ -15,6 +15,9 @@ use crate::raw::{Address, Ordinal, RawStream};
 use crate::stream::queue::Stream;
 use crate::view::{View, ViewMut};
 
+/// No driver maps the first page, so a lower address is null or a number in the wrong place.
+const FIRST_ADDRESS: Address = 4096;
+
 /// An owner whose drop may free memory and so block, which the deferred-drop queue must not.
 struct ForeignOwner {
     platform: Platform,
@@ -32,22 +35,26 @@ impl Drop for ForeignOwner {
     }
 }
 
+#[inline]
 fn checked_size<T>(address: Address, len: usize) -> Result<usize> {
     let (bytes, align) = (size_in_bytes::<T>(len)?, align_of::<T>());
-    let is_valid =
-        address != 0 && address.is_multiple_of(align as u64) && address.checked_add(bytes as u64).is_some();
-    if bytes > 0 && !is_valid {
-        return Err(Error::invalid(format!(
-            "{address:#x} cannot be the address of {len} elements; pass a device pointer aligned to {align} bytes"
-        )));
-    }
-    Ok(bytes)
+    let is_valid = address >= FIRST_ADDRESS
+        && address.is_multiple_of(align as u64)
+        && address.checked_add(bytes as u64).is_some();
+    if bytes == 0 || is_valid { Ok(bytes) } else { Err(no_pointer(address, len, align)) }
+}
+
+#[cold]
+fn no_pointer(address: Address, len: usize, align: usize) -> Error {
+    Error::invalid(format!(
+        "{address:#x} cannot be the address of {len} elements; pass a device pointer aligned to {align} bytes"
+    ))
 }
 
 impl Device {
-    /// A buffer over a raw pointer, with NCCL's contract: the caller's stream order keeps the memory.
+    /// A view of a raw pointer, with NCCL's contract: the caller's stream order keeps the memory.
     ///
-    /// It costs no call to the driver, and works in any capture, also for memory that was allocated inside it.
+    /// It allocates nothing and calls no driver, and works in any capture, also for memory that was allocated inside it.
     ///
     /// # Safety
     ///
@@ -55,12 +62,9 @@ impl Device {
     /// until that work is done, which includes every launch of a graph that captures it.
     #[track_caller]
     #[inline]
-    pub unsafe fn raw_buffer<T: Pod>(&self, address: Address, len: usize) -> Result<Buffer<T>> {
-        let bytes = checked_size::<T>(address, len).map_err(|error| error.during("Device::raw_buffer"))?;
-        // SAFETY: the caller's promise.
-        let memory =
-            unsafe { Allocation::unowned(self.platform(), address, bytes, Place::Device(self.ordinal())) };
-        Ok(Buffer::from_allocation(memory, len))
+    pub unsafe fn raw_view<T: Pod>(&self, address: Address, len: usize) -> Result<ViewMut<'_, T>> {
+        checked_size::<T>(address, len).map_err(|error| error.during("Device::raw_view"))?;
+        Ok(ViewMut::new(View::at(self.unowned(), address, len)))
     }
 
     /// A buffer over another library's memory, which symgpu never frees.

@@ -193,7 +193,7 @@ fn a_block_collective_times_out_and_hands_over_all_ones(cx: &Context, team: Team
     team.check().unwrap_err().mentions(&["rank 1"])?;
     trials.iter().try_for_each(|Trial { output, .. }| {
         // SAFETY: the trial outlives this alias, which can be read after the team has failed.
-        let alias = unsafe { team.device().raw_buffer::<u8>(output.view().address(), output.len()) }?;
+        let alias = unsafe { team.device().raw_view::<u8>(output.view().address(), output.len()) }?;
         expect_same(&cx.stream()?.download(&alias)?, &vec![0xff; output.len()])
     })
 }

@@ -177,7 +177,7 @@ fn a_group_that_cannot_be_right_is_refused(cx: &Context, team: Team) -> Verdict 
     let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
     let (sent, mut received) = (stream.zeros::<u32>(16)?, stream.zeros::<u32>(8)?);
     // SAFETY: `sent` outlives the alias.
-    let mut alias = unsafe { team.device().raw_buffer::<u32>(sent.slice(8..)?.address(), 8) }?;
+    let mut alias = unsafe { team.device().raw_view::<u32>(sent.slice(8..)?.address(), 8) }?;
     let mut receives = [(alias.view_mut(), previous), (received.view_mut(), next)];
     comm.send_receive_group(
         &stream,

@@ -187,7 +187,7 @@ fn a_rank_with_short_messages_stores_none_when_a_peer_overflows(cx: &Context, te
     stream.fill(&mut rig.input, 1)?;
     stream.write(&mut rig.to_each, &[1000, 5000].map(|count| RowRange { start: 0, count }))?;
     // SAFETY: the rig outlives this alias, which can be read after the team has failed.
-    let from_each = unsafe { team.device().raw_buffer::<RowRange>(rig.from_each.view().address(), 2) }?;
+    let from_each = unsafe { team.device().raw_view::<RowRange>(rig.from_each.view().address(), 2) }?;
     let hold = Hold::new(&stream)?;
     rig.enqueue(&stream)?;
     let done = stream.record()?;
@@ -217,8 +217,8 @@ fn stays_in_bounds(cx: &Context, team: &Team, rows: usize, is_outside_input: boo
     stream.write(&mut rig.from_each, &[range; 2])?;
     // SAFETY: the rig outlives these aliases, which can be read after the team has failed.
     let (output, from_each) = unsafe {
-        let from_each = team.device().raw_buffer::<RowRange>(rig.from_each.view().address(), 2)?;
-        (team.device().raw_buffer::<u8>(rig.output().view().address(), rows + 2 * GUARD)?, from_each)
+        let from_each = team.device().raw_view::<RowRange>(rig.from_each.view().address(), 2)?;
+        (team.device().raw_view::<u8>(rig.output().view().address(), rows + 2 * GUARD)?, from_each)
     };
     // Rank 0's kernel may fail the team at once, so both calls are queued before either runs.
     let hold = Hold::new(&stream)?;

@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
         on_device!(3, lent_memory_is_ordered_with_its_own_stream),
         on_device!(3, lent_memory_cannot_be_captured),
         on_team!(10, collectives_run_on_raw_pointers_and_native_streams).ranks(2),
+        on_device!(10, each_of_many_native_streams_gets_its_own_work),
         on_team!(11, a_communicator_outlives_foreign_graphs).ranks(2),
         on_device!(4, a_foreign_graph_keeps_our_buffers),
         on_device!(4, a_foreign_capture_survives_forbidden_calls),
@@ -264,7 +265,7 @@ fn collectives_run_on_raw_pointers_and_native_streams(cx: &Context, team: Team) 
         device.with_native_stream(library.stream.id, |stream| {
             communicator.all_reduce_in_place(
                 stream,
-                &mut device.raw_buffer::<u32>(library.memory, LEN)?,
+                &mut device.raw_view::<u32>(library.memory, LEN)?,
                 Reduce::Sum,
             )
         })
@@ -276,10 +277,32 @@ fn collectives_run_on_raw_pointers_and_native_streams(cx: &Context, team: Team) 
     library.run_and_destroy(graph)?;
     // SAFETY: as above. A null pointer is refused before anything is queued.
     unsafe {
-        device.raw_buffer::<u32>(0, 1).fails_with(ErrorKind::InvalidArgument)?;
-        let read = |stream: &Stream| stream.download(&device.raw_buffer::<u32>(library.memory, LEN)?);
+        device.raw_view::<u32>(0, 1).fails_with(ErrorKind::InvalidArgument)?;
+        let read = |stream: &Stream| stream.download(&device.raw_view::<u32>(library.memory, LEN)?);
         expect_same(&device.with_native_stream(library.stream.id, read)?, &[6; LEN])
     }
+}
+
+/// More streams than a device remembers, each named again after all the others.
+fn each_of_many_native_streams_gets_its_own_work(cx: &Context) -> Verdict {
+    const STREAMS: usize = 280;
+    let (device, words) = (cx.device(), cx.device().alloc::<u32>(STREAMS)?);
+    let streams = (0..STREAMS).map(|_| device.stream()).collect::<Result<Vec<_>>>()?;
+    for round in 0..2 {
+        for (index, theirs) in streams.iter().enumerate() {
+            let (native, word, value) =
+                (theirs.native()?, words.slice(index..=index)?, (2 * index + round) as u32);
+            // SAFETY: the stream and the word outlive the download, which waits for the work.
+            unsafe {
+                device.with_native_stream(native, |stream| {
+                    assert_eq!(stream.native()?, native);
+                    stream.fill(&mut device.raw_view(word.address(), 1)?, value)
+                })
+            }?;
+            expect_same(&theirs.download(&word)?, &[value])?;
+        }
+    }
+    Ok(())
 }
 
 fn a_communicator_outlives_foreign_graphs(cx: &Context, team: Team) -> Verdict {
@@ -307,6 +330,6 @@ fn a_communicator_outlives_foreign_graphs(cx: &Context, team: Team) -> Verdict {
         assert!(backend.query_event(library.event)?, "the graph is still running");
         team.host_barrier()?;
         backend.destroy_graph(graph)?;
-        expect_same(&stream.download(&cx.device().raw_buffer::<u32>(library.memory, LEN)?)?, &[3; LEN])
+        expect_same(&stream.download(&cx.device().raw_view::<u32>(library.memory, LEN)?)?, &[3; LEN])
     }
 }
