@@ -26,6 +26,33 @@ fn a_half_written_buffer_may_be_reallocated() -> Result<()> {
 }
 
 #[test]
+fn a_pinned_buffer_that_many_streams_have_read_may_be_written_once_it_is_not_busy() -> Result<()> {
+    is_clean(|team, _| {
+        let (device, mut pinned) = (team.device(), team.device().pinned_from(&[1_u32; 4])?);
+        let streams = (0..4).map(|_| device.stream()).collect::<Result<Vec<_>>>()?;
+        for stream in &streams {
+            stream.copy(&mut stream.alloc(4)?, &pinned)?;
+            team.platform().sleep(MILLISECOND);
+            // The allocator finds the copy done, which orders nothing.
+            device.alloc::<u32>(4)?;
+        }
+        pinned.as_mut_slice().map(|values| values.fill(2))
+    })
+}
+
+#[test]
+fn a_pinned_buffer_that_a_graph_has_written_may_be_read_once_it_is_not_busy() -> Result<()> {
+    is_clean(|team, stream| {
+        let (ones, mut pinned) = (stream.upload(&[1_u32; 4])?, team.device().pinned(4)?);
+        stream.replay(&stream.capture(|stream| stream.copy(&mut pinned, &ones))?)?;
+        while pinned.as_slice().is_err() {
+            team.platform().sleep(MILLISECOND);
+        }
+        pinned.as_slice().map(|values| assert_eq!(values, [1; 4]))
+    })
+}
+
+#[test]
 fn a_callback_may_tell_its_host_that_the_work_is_done() -> Result<()> {
     is_clean(|team, stream| {
         let (buffer, done) = (stream.zeros::<u32>(4)?, Arc::new(AtomicBool::new(false)));

@@ -12,7 +12,7 @@ use crate::allocator::{Block, Pool};
 use crate::lifetime::{Place, Resource};
 use crate::platform::Platform;
 use crate::raw::{ALIGNMENT, Address, Ordinal};
-use crate::timeline::{UseLog, Uses};
+use crate::timeline::{Use, UseLog};
 
 /// A range of memory with the work that uses it. Buffers and graphs share it.
 #[allow(missing_debug_implementations)]
@@ -54,14 +54,14 @@ impl Allocation {
     }
 
     #[inline]
-    pub(crate) fn pooled(pool: &Arc<Pool>, block: Block, bytes: usize, uses: Uses) -> Arc<Self> {
+    pub(crate) fn pooled(pool: &Arc<Pool>, block: Block, bytes: usize, earlier: Option<Use>) -> Arc<Self> {
         Arc::new(Self {
             // SAFETY: the origin keeps the pool and its handle, and the drop leaves this copy alone.
             platform: ManuallyDrop::new(unsafe { std::ptr::read(&pool.platform) }),
             address: block.address(),
             bytes,
             place: pool.place(),
-            uses: UseLog::new(uses),
+            uses: UseLog::new(earlier),
             may_be_written: AtomicBool::new(false),
             origin: Origin::Pool(pool.clone(), block),
         })

@@ -169,16 +169,15 @@ impl Pool {
         let cacheable = !Uncached::is_active();
         let size = if cacheable { size_class(bytes) } else { bytes };
         let cached = || self.reuse(size, stream).or_else(|| self.await_reuse(size, stream));
-        let (block, mut uses) = match cacheable.then(cached).flatten() {
+        let (block, uses) = match cacheable.then(cached).flatten() {
             Some(cached) => cached,
             None => {
                 let timeout = stream.map_or(DEFAULT_TIMEOUT, |stream| stream.timeout);
                 (self.grow(bytes, size, cacheable, timeout)?, Uses::default())
             }
         };
-        uses.keep_only(stream);
         self.platform.inspect(|inspector| inspector.claim(block.address(), bytes, stream.map(|on| on.raw)));
-        Ok(Allocation::pooled(self, block, bytes, uses))
+        Ok(Allocation::pooled(self, block, bytes, uses.into_use_on(stream)))
     }
 
     #[inline]

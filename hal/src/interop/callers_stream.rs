@@ -55,9 +55,7 @@ impl Device {
         body(&unsafe { self.find_or_borrow(known, key) }?)
     }
 
-    /// # Safety
-    ///
-    /// As for [`with_native_stream`](Self::with_native_stream).
+    /// The caller makes the promise of [`with_native_stream`](Self::with_native_stream).
     #[track_caller]
     unsafe fn find_or_borrow(&self, known: &NativeStreams, key @ (native, thread): Key) -> Result<Stream> {
         if let Some(queue) = known.later.lock().get(&key) {

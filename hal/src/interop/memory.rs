@@ -28,10 +28,9 @@ struct ForeignOwner {
 
 impl Drop for ForeignOwner {
     fn drop(&mut self) {
-        self.owner
-            .take()
-            .into_iter()
-            .for_each(|owner| self.platform.drop_owner(self.device, self.address, owner));
+        if let Some(owner) = self.owner.take() {
+            self.platform.drop_owner(self.device, self.address, owner);
+        }
     }
 }
 

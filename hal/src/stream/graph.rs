@@ -6,11 +6,11 @@ use symgpu_base::error::{Error, ErrorKind, Result};
 use symgpu_base::lock::{GRAPH, RankedMutex};
 
 use crate::allocator::Allocation;
-use crate::lifetime::{Held, Resource};
+use crate::lifetime::{Held, Place, Resource};
 use crate::platform::Platform;
 use crate::raw::{Backend, RawEvent, RawGraph, Release};
 use crate::stream::queue::{Stream, during_capture};
-use crate::submit::Usage;
+use crate::submit::{Kept, Usage};
 use crate::timeline::{Recorded, Recording, require_awake};
 
 /// Captured work. It keeps all the memory that the work uses, and its launches never overlap.
@@ -37,6 +37,8 @@ struct Instance {
     /// Drivers do not let two threads launch one graph at once.
     raw: RankedMutex<RawGraph, GRAPH>,
     recorded: Recorded,
+    /// Each launch is noted on these, so that the host's next access learns of its failure.
+    pinned: Vec<Arc<Allocation>>,
 }
 
 /// Ends the capture however its scope is left.
@@ -84,10 +86,10 @@ impl Stream {
             // SAFETY: `self` keeps the stream.
             unsafe { platform.backend().end_capture(self.timeline().raw) }
         });
-        Ok(Graph(Held::new(
-            platform,
-            Instance { platform: platform.clone(), raw: RankedMutex::new(raw?), recorded },
-        )))
+        let buffers = recorded.kept.values().filter_map(|kept| kept.clone().downcast::<Allocation>().ok());
+        let pinned = buffers.filter(|buffer| buffer.place == Place::Pinned).collect();
+        let instance = Instance { platform: platform.clone(), raw: RankedMutex::new(raw?), recorded, pinned };
+        Ok(Graph(Held::new(platform, instance)))
     }
 
     /// Waits for `event`, which was recorded in `recording`.
@@ -135,6 +137,7 @@ impl Stream {
             })?;
             let mut usage = Usage::new();
             graph.0.recorded.add_to(usage.keep(&graph.0));
+            usage.kept.extend(graph.0.pinned.iter().map(Kept::of));
             // SAFETY: `usage` keeps the graph, which keeps what its work uses.
             self.enqueue(&usage, |backend, stream| unsafe { backend.launch_graph(stream, *raw) })
         })

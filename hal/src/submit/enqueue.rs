@@ -53,9 +53,7 @@ impl Timeline {
         // Noted first: a call that fails or panics may still have queued something.
         state.submitted += 1;
         let number = state.submitted;
-        for uses in usage.kept.iter().filter_map(|kept| kept.uses) {
-            uses.note(self, number);
-        }
+        usage.kept.iter().for_each(|kept| kept.note(self, number));
         for error_state in &usage.error_states {
             self.error_states.add(error_state, number, number);
         }

@@ -6,4 +6,4 @@ pub(crate) mod foreign;
 pub(crate) mod usage;
 
 pub(crate) use arguments::{Argument, Arguments, MAX_ARGUMENT_BYTES};
-pub(crate) use usage::Usage;
+pub(crate) use usage::{Kept, Usage};

@@ -36,14 +36,19 @@ pub(crate) struct Kept<'a> {
     pub handle: &'a dyn Keep,
     platform: &'a Platform,
     /// `None` for memory that only its caller keeps.
-    pub uses: Option<&'a UseLog>,
+    uses: Option<&'a UseLog>,
     place: Place,
 }
 
 impl<'a> Kept<'a> {
     #[inline]
-    fn of<R: Resource>(handle: &'a Arc<R>) -> Self {
+    pub fn of<R: Resource>(handle: &'a Arc<R>) -> Self {
         Self { handle, platform: handle.platform(), uses: Some(handle.uses()), place: handle.place() }
+    }
+
+    #[inline]
+    pub fn note(&self, timeline: &Arc<Timeline>, number: u64) {
+        self.uses.inspect(|uses| uses.note(timeline, number, self.place == Place::Pinned));
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Doorbell {
 impl Doorbell {
     /// The caller holds the lock of `timeline`, and marks the work once it is queued.
     pub(crate) fn announce(&self, timeline: &Arc<Timeline>, number: u64) {
-        self.callers.note(timeline, number);
+        self.callers.note(timeline, number, false);
         self.ring();
     }
 

@@ -1,6 +1,6 @@
 //! Carrying a team's failure to whoever waits for its work, as NCCL's asynchronous errors are carried.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -58,7 +58,7 @@ impl Dependency {
 }
 
 /// A failure that outlives its stream, and keeps nothing of the team alive.
-struct Failed(Error);
+struct Failed(Error, Weak<dyn ErrorState>);
 
 impl ErrorState for Failed {
     fn check(&self) -> Result<()> {
@@ -66,7 +66,7 @@ impl ErrorState for Failed {
     }
 
     fn is_abandoned(&self) -> bool {
-        true
+        self.1.upgrade().is_none_or(|state| state.is_abandoned())
     }
 
     fn timeout(&self) -> Duration {
@@ -92,6 +92,10 @@ impl ErrorStates {
             known.last <= done && known.state.is_abandoned() && known.state.peek().is_ok()
         };
         let _finished: Vec<_> = self.0.lock().extract_if(.., is_finished).collect();
+    }
+
+    pub fn has_failure(&self) -> bool {
+        self.0.lock().iter().any(|known| known.state.peek().is_err())
     }
 
     pub fn all(&self) -> Vec<Arc<dyn ErrorState>> {
@@ -136,7 +140,10 @@ impl ErrorStates {
         let mut list = self.0.lock();
         _states = std::mem::take(&mut *list);
         list.extend(_states.iter().filter_map(|known| {
-            Some(Dependency { state: Arc::new(Failed(known.state.peek().err()?)), ..*known })
+            Some(Dependency {
+                state: Arc::new(Failed(known.state.peek().err()?, Arc::downgrade(&known.state))),
+                ..*known
+            })
         }));
     }
 }

@@ -35,13 +35,10 @@ impl Uses {
         self.first.iter().chain(&self.others)
     }
 
-    /// Keeps only the use on `stream`, for a caller that knows the others to be over.
+    /// The use on `stream`, for a caller that knows the others to be over.
     #[inline]
-    pub fn keep_only(&mut self, stream: Option<&Arc<Timeline>>) {
-        self.first.take_if(|(user, _)| !is(stream, user));
-        if !self.others.is_empty() {
-            self.others.retain(|(user, _)| is(stream, user));
-        }
+    pub fn into_use_on(self, stream: Option<&Arc<Timeline>>) -> Option<Use> {
+        self.first.into_iter().chain(self.others).find(|(user, _)| is(stream, user))
     }
 
     /// Whether all uses are over, or queued on `stream` and so ahead of its next work. It makes no driver call.
@@ -81,10 +78,10 @@ fn is(stream: Option<&Arc<Timeline>>, user: &Arc<Timeline>) -> bool {
     stream.is_some_and(|stream| Arc::ptr_eq(stream, user))
 }
 
-/// The [`Uses`] of a resource that threads share. Most meet one stream, and for that one a note takes no lock.
+/// The [`Uses`] of a resource that threads share. Most meet one stream at a time, whose notes take no lock.
 #[derive(Default)]
 pub(crate) struct UseLog {
-    /// Null, or a share of an `Arc`, which stays until [`take`](Self::take).
+    /// Null, or a share of an `Arc`, which is read out or replaced only under the lock of `others`.
     first: AtomicPtr<Timeline>,
     /// Written only under the lock of `first`.
     first_last: AtomicU64,
@@ -93,38 +90,48 @@ pub(crate) struct UseLog {
 
 impl UseLog {
     #[inline]
-    pub fn new(mut uses: Uses) -> Self {
-        // The stream that came last is the likeliest to go on.
-        if let Some(latest) = uses.others.pop() {
-            let earlier = uses.first.replace(latest);
-            uses.others.extend(earlier.filter(|(user, last)| !user.is_known_done(*last)));
-        }
-        let (first, last) = uses.first.map_or((ptr::null(), 0), |(user, last)| (Arc::into_raw(user), last));
-        Self { first: first.cast_mut().into(), first_last: last.into(), others: uses.others.into() }
+    pub fn new(first: Option<Use>) -> Self {
+        let (first, last) = first.map_or((ptr::null(), 0), |(user, last)| (Arc::into_raw(user), last));
+        Self { first: first.cast_mut().into(), first_last: last.into(), others: Mutex::default() }
     }
 
     /// The caller holds the lock of `timeline`.
     #[inline]
-    pub fn note(&self, timeline: &Arc<Timeline>, number: u64) {
+    pub fn note(&self, timeline: &Arc<Timeline>, number: u64, is_pinned: bool) {
         if ptr::eq(self.first.load(Ordering::Relaxed), Arc::as_ptr(timeline)) {
             self.first_last.store(number, Ordering::Release);
         } else {
-            self.note_slowly(timeline, number);
+            self.note_slowly(timeline, number, is_pinned);
         }
     }
 
     #[inline(never)]
-    fn note_slowly(&self, timeline: &Arc<Timeline>, number: u64) {
+    fn note_slowly(&self, timeline: &Arc<Timeline>, number: u64, is_pinned: bool) {
         let mut others = self.others.lock();
-        if self.first.load(Ordering::Relaxed).is_null() {
-            self.first_last.store(number, Ordering::Relaxed);
-            self.first.store(Arc::into_raw(timeline.clone()).cast_mut(), Ordering::Relaxed);
-        } else if let Some((_, last)) = others.iter_mut().find(|(user, _)| Arc::ptr_eq(user, timeline)) {
-            *last = number;
-        } else {
-            others.retain(|(user, last)| !user.is_known_done(*last));
-            others.push((timeline.clone(), number));
+        // The host's next access to pinned memory reports the failures of finished work, and tells a checker of it.
+        let still_counts = |user: &Timeline| {
+            is_pinned && (user.platform.inspector().is_some() || user.error_states.has_failure())
+        };
+        let known = others.iter().position(|(user, _)| Arc::ptr_eq(user, timeline));
+        // SAFETY: the share stays in `first` or `others` while that is locked.
+        let first = unsafe { self.first.load(Ordering::Relaxed).as_ref() };
+        // A stream that has finished with the resource gives up its place. Its lock keeps it out of `note` meanwhile.
+        let is_finished = |first: &&Timeline| first.is_known_done(self.first_last.load(Ordering::Relaxed));
+        let finished = first.filter(is_finished).and_then(|first| first.state.try_lock());
+        let takes_place = first.is_none() || finished.is_some();
+        match known {
+            Some(index) if takes_place => drop(others.swap_remove(index)),
+            Some(index) => return others[index].1 = number,
+            None => others.retain(|(user, last)| !user.is_known_done(*last) || still_counts(user)),
         }
+        if !takes_place {
+            return others.push((timeline.clone(), number));
+        }
+        let earlier = self.first.swap(Arc::into_raw(timeline.clone()).cast_mut(), Ordering::Relaxed);
+        let last = self.first_last.swap(number, Ordering::Relaxed);
+        // SAFETY: this was the share that `first` held.
+        others
+            .extend(NonNull::new(earlier).map(|earlier| (unsafe { Arc::from_raw(earlier.as_ptr()) }, last)));
     }
 
     pub fn snapshot(&self) -> Uses {
