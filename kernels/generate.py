@@ -90,7 +90,7 @@ def tidied(ptx: str) -> str:
 def compacted(ptx: str) -> str:
     """Drops indentation and shortens names. Every program holds the library's PTX, which is read by no person."""
     ptx = re.sub(r"(?m)^\s+|\b\w+(?=_param_\d)", "", ptx)
-    return ptx.replace(", ", ",").replace("$L__BB", "$L").replace("%rd", "%d").replace("%rs", "%h").replace("  ", " ")
+    return ptx.replace(", ", ",").replace("$L__BB", "$").replace("%rd", "%d").replace("%rs", "%h").replace("  ", " ")
 
 
 def output_of(source: Path) -> Path:

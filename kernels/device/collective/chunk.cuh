@@ -162,6 +162,9 @@ SYMGPU_FN void copy_units(const u8* from, Targets to, u32 count, u32 begin, u32 
 #pragma unroll 1
   for (u32 at = begin + threadIdx.x * sizeof(Unit); at < end; at += COPY_DEPTH * ROW) {
     Unit units[COPY_DEPTH];
+    // Left undefined, a skipped load's registers may seem busy to the assembler, which then makes one load wait for the rest.
+#pragma unroll
+    for (u32 i = 0; sizeof(Unit) == sizeof(Quad) && i < COPY_DEPTH; i++) units[i] = {};
     auto load = [&](bool streams) {
 #pragma unroll
       for (u32 i = 0; i < COPY_DEPTH; i++) {
