@@ -12,7 +12,7 @@ use crate::platform::Platform;
 use crate::raw::{RawEvent, RawStream};
 use crate::timeline::{Activity, ErrorStates, Recording};
 
-/// Past this many markers, adding one first looks whether the older half has passed.
+/// Past this many markers, adding one first looks whether all but the last few have passed.
 const MARKERS_BEFORE_POLLING: usize = 64;
 
 /// Every so many pieces of work get a marker, whether or not anybody asks.
@@ -185,7 +185,7 @@ impl Timeline {
     /// Marks the end of the queue now, so that work queued later does not delay the answer for it.
     pub(crate) fn mark(&self, state: &mut TimelineState) -> Result<()> {
         if state.markers.len() >= MARKERS_BEFORE_POLLING {
-            self.poll(state, state.markers[MARKERS_BEFORE_POLLING / 2].0)?;
+            self.poll(state, state.markers[MARKERS_BEFORE_POLLING - 8].0)?;
         }
         if !self.is_known_done(state.submitted) {
             self.cover(state, state.submitted)?;
