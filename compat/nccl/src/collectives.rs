@@ -23,7 +23,9 @@ enum Windows {
 fn in_window(windows: &[Window], (address, bytes): Range) -> Option<View<'_, u8>> {
     windows.iter().find_map(|window| {
         let start = address.checked_sub(window.address)? as usize;
-        window.registered.as_ref()?.slice(start..start.checked_add(bytes)?).ok()
+        let end = start.checked_add(bytes)?;
+        // `slice` would refuse too, but writing its message would show beside a launch.
+        window.registered.as_ref().filter(|memory| end <= memory.len())?.slice(start..end).ok()
     })
 }
 
